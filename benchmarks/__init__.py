@@ -1,0 +1,1 @@
+"""Benchmarks of Twinpod, and of the programs that it is compared with."""

@@ -1,0 +1,18 @@
+"""The errors that an engine raises on purpose. Each message is one line for a person."""
+
+
+class StartError(Exception):
+    """The checkpoint, the options or the machine do not allow the engine to start."""
+
+
+class InvalidSubmissionError(ValueError):
+    """A submission is outside the engine's limits. `field` is spelt as in the public API."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field}: {reason}")
+        self.field = field
+        self.reason = reason
+
+
+class QueueFullError(Exception):
+    """The queue holds as many requests as it may."""

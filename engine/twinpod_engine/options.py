@@ -1,0 +1,37 @@
+"""The settings that an engine starts with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Device = Literal["auto", "cuda", "cpu"]
+DType = Literal["auto", "float32", "float16", "bfloat16"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineOptions:
+    """Each field is the command-line flag of the same name. None lets the engine choose."""
+
+    device: Device = "auto"
+    # "auto" is the checkpoint's on a GPU, and float32 on a CPU.
+    dtype: DType = "auto"
+    load_format: LoadFormat = "auto"
+    # The context length. Unset, it is the model's, lowered to what the KV cache holds.
+    max_model_len: int | None = None
+    # The most requests in a step: 512 on a GPU, 64 on a CPU.
+    max_num_seqs: int | None = None
+    # The most tokens in a step: 8,192 on a GPU, 512 on a CPU.
+    max_num_batched_tokens: int | None = None
+    # The most requests that may wait for a place in a step.
+    max_queued_requests: int = 8192
+    # The share of the GPU's memory for weights, activations and the KV cache together.
+    gpu_memory_utilization: float = 0.92
+    # The KV cache's size on a CPU, in GiB. Memory is only touched as the cache fills.
+    cpu_kv_cache_gb: float = 4.0
+    # The KV cache's size in pages, instead of what the memory allows.
+    num_gpu_blocks_override: int | None = None
+    # The tokens in a page: a power of two.
+    block_size: int = 16
+    enable_prefix_caching: bool = True
+    # Launch every kernel from Python, without CUDA graphs.
+    enforce_eager: bool = False

@@ -1,0 +1,81 @@
+"""The checks that keep one request from harming the others. Both pods run them."""
+
+from collections.abc import Collection
+
+from twinpod_engine.errors import InvalidSubmissionError
+from twinpod_engine.report import Capabilities
+from twinpod_engine.submission import Embedding, Generation, Sampling, Submission
+
+MAX_STOP_IDS = 256
+MAX_LOGIT_BIAS_ENTRIES = 1024
+MAX_CACHE_SALT_LENGTH = 1024
+
+
+def validate(submission: Submission, capabilities: Capabilities) -> None:
+    """Raise InvalidSubmissionError unless the engine can run the submission."""
+    length = len(submission.prompt)
+    if length == 0:
+        raise InvalidSubmissionError("prompt", "has no tokens")
+    if length > capabilities.context_length:
+        raise InvalidSubmissionError(
+            "prompt", f"has {length} tokens; the context length is {capabilities.context_length}"
+        )
+    check_ids("prompt", submission.prompt, capabilities.vocabulary_size)
+    _check_size("cache_salt", len(submission.cache_salt), "characters", MAX_CACHE_SALT_LENGTH)
+    match submission.task:
+        case Generation() as generation:
+            _check_generation(generation, length, capabilities)
+        case Embedding(dimensions=int(dimensions)):
+            _check_range("dimensions", dimensions, 1, capabilities.embedding_size)
+
+
+def check_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < vocabulary_size:
+            raise InvalidSubmissionError(
+                field, f"holds the id {extreme}; ids run from 0 to {vocabulary_size - 1}"
+            )
+
+
+def _check_generation(task: Generation, prompt_length: int, capabilities: Capabilities) -> None:
+    if not capabilities.generates:
+        raise InvalidSubmissionError("model", "only embeds; it cannot generate")
+    room = capabilities.context_length - prompt_length
+    if task.max_tokens > room:
+        raise InvalidSubmissionError(
+            "max_tokens",
+            f"is {task.max_tokens}, but a prompt of {prompt_length} tokens leaves {room} "
+            f"of the context length of {capabilities.context_length}",
+        )
+    _check_range("max_tokens", task.max_tokens, 0, room)
+    _check_range("min_tokens", task.min_tokens, 0, task.max_tokens)
+    _check_size("generated_ids", len(task.generated), "ids", task.max_tokens)
+    check_ids("generated_ids", task.generated, capabilities.vocabulary_size)
+    _check_size("stop_token_ids", len(task.stop_ids), "ids", MAX_STOP_IDS)
+    check_ids("stop_token_ids", task.stop_ids, capabilities.vocabulary_size)
+    _check_sampling(task.sampling, capabilities.vocabulary_size)
+
+
+def _check_sampling(sampling: Sampling, vocabulary_size: int) -> None:
+    _check_range("sampling.temperature", sampling.temperature, 0, 100)
+    _check_range("sampling.top_k", sampling.top_k, -1, 2**31 - 1)
+    _check_range("sampling.top_p", sampling.top_p, 0, 1)
+    _check_range("sampling.min_p", sampling.min_p, 0, 1)
+    _check_range("sampling.repetition_penalty", sampling.repetition_penalty, 0.01, 100)
+    _check_range("sampling.presence_penalty", sampling.presence_penalty, -2, 2)
+    _check_range("sampling.frequency_penalty", sampling.frequency_penalty, -2, 2)
+    bias = sampling.logit_bias
+    _check_size("sampling.logit_bias", len(bias), "entries", MAX_LOGIT_BIAS_ENTRIES)
+    check_ids("sampling.logit_bias", bias.keys(), vocabulary_size)
+    for token, value in bias.items():
+        _check_range(f"sampling.logit_bias[{token}]", value, -100, 100)
+
+
+def _check_range(field: str, value: float, lowest: float, highest: float) -> None:
+    if not lowest <= value <= highest:  # NaN fails too
+        raise InvalidSubmissionError(field, f"is {value}; it must be from {lowest} to {highest}")
+
+
+def _check_size(field: str, size: int, unit: str, limit: int) -> None:
+    if size > limit:
+        raise InvalidSubmissionError(field, f"has {size} {unit}; the limit is {limit}")

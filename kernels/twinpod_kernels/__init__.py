@@ -1,0 +1,1 @@
+"""Triton kernels, each beside the PyTorch form that defines it and serves on a CPU."""

@@ -1,0 +1,1 @@
+"""The two pods and the command line."""
