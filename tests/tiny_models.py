@@ -1,0 +1,34 @@
+"""Small random checkpoints, written by transformers in the published layout."""
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+SIZES = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+}
+
+
+def save_tiny_model(folder, architecture="mistral", shard_size="1GB", **overrides):
+    """Return the model. Its weights are large enough that a wrong mask or position shows."""
+    torch.manual_seed(0)
+    if architecture == "bert":
+        config = AutoConfig.for_model(architecture, **SIZES | overrides)
+        model = AutoModel.from_config(config)
+    else:
+        config = AutoConfig.for_model(
+            architecture, **SIZES | {"num_key_value_heads": 2} | overrides
+        )
+        model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(std=1.2 * parameter.shape[-1] ** -0.5)
+            else:
+                parameter.normal_(mean=0 if name.endswith("bias") else 1, std=0.2)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return model.eval()
