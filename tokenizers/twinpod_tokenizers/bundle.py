@@ -1,0 +1,146 @@
+"""The files that define a model's tokenizer, as data that can cross a network."""
+
+import codecs
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import MappingProxyType
+from typing import Any, Literal, Self
+
+from twinpod_tokenizers.errors import BundleError
+
+TokenizerMode = Literal["auto", "mistral", "hf"]
+
+TEKKEN_FILE = "tekken.json"
+TEMPLATE_FILE = "chat_template.jinja"
+_SENTENCEPIECE_FILE = "tokenizer.model"
+_VERSIONED_SENTENCEPIECE_FILE = re.compile(r".+\.model\.v(\d+)(m\d+)?")
+
+_MODEL_SETTINGS = ("config.json", "generation_config.json", "sentence_bert_config.json")
+_HUGGINGFACE_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    TEMPLATE_FILE,
+    "chat_template.json",
+)
+# Best first. A repository often holds one vocabulary in several of these.
+_HUGGINGFACE_LAYOUTS = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
+    (_SENTENCEPIECE_FILE,),
+)
+
+_PLAIN_NAME = re.compile(r"\w[\w.+ -]{0,200}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Files by name. They alone decide which tokenizer loads: equal bundles give equal ids."""
+
+    files: Mapping[str, bytes] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        for name in self.files:
+            if not _PLAIN_NAME.fullmatch(name):
+                raise BundleError(f"{name!r} is not a plain file name")
+        files = {name: _clean(name, data) for name, data in sorted(self.files.items())}
+        object.__setattr__(self, "files", MappingProxyType(files))
+
+    @classmethod
+    def from_folder(
+        cls, folder: Path | str, mode: TokenizerMode = "auto", chat_template: str | None = None
+    ) -> Self:
+        """Reads a model's folder. `chat_template` is Jinja source that replaces the model's."""
+        folder = Path(folder)
+        try:
+            names = bundle_file_names((path.name for path in folder.iterdir()), mode)
+            files = {name: (folder / name).read_bytes() for name in names}
+        except OSError as error:
+            raise BundleError(f"cannot read {error.filename}: {error.strerror}") from error
+
+        if files.keys() <= set(_MODEL_SETTINGS):
+            raise BundleError(f"{folder} has no tokenizer: expected {_expected_files(mode)}")
+        if mode == "mistral" and _SENTENCEPIECE_FILE in files:
+            # mistral_common reads an unversioned file as version 1. The name records the mode.
+            files[f"{_SENTENCEPIECE_FILE}.v1"] = files.pop(_SENTENCEPIECE_FILE)
+        if chat_template is not None:
+            if name := mistral_file_name(files):
+                raise BundleError(
+                    f"{name} has its own chat format: --chat-template needs --tokenizer-mode hf"
+                )
+            files[TEMPLATE_FILE] = chat_template.encode()
+        return cls(files)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Each file's SHA-256, in hexadecimal."""
+        return {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()}
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, which is empty if the bundle has no such file."""
+        try:
+            settings = json.loads(self.files.get(name, b"{}"))
+        except ValueError as error:
+            raise BundleError(f"{name} is not valid JSON: {error}") from error
+        if not isinstance(settings, dict):
+            raise BundleError(f"{name} does not hold a JSON object")
+        return settings
+
+    @contextmanager
+    def unpacked(self) -> Iterator[Path]:
+        """A temporary folder of the files, for libraries that read only from disk."""
+        with TemporaryDirectory(prefix="twinpod-bundle-") as folder:
+            for name, data in self.files.items():
+                Path(folder, name).write_bytes(data)
+            yield Path(folder)
+
+
+def bundle_file_names(names: Iterable[str], mode: TokenizerMode = "auto") -> list[str]:
+    """Picks a bundle's files from the listing of a folder or a repository."""
+    present = {name for name in names if "/" not in name}
+    if mode != "hf" and (mistral_file := mistral_file_name(present)):
+        wanted = [mistral_file]
+    elif mode == "mistral":
+        wanted = [_SENTENCEPIECE_FILE]
+    elif layout := next(filter(present.issuperset, _HUGGINGFACE_LAYOUTS), None):
+        wanted = [*layout, *_HUGGINGFACE_SETTINGS]
+    else:
+        wanted = []
+    return sorted(present & {*wanted, *_MODEL_SETTINGS})
+
+
+def mistral_file_name(names: Iterable[str]) -> str | None:
+    """The file that calls for mistral_common: tekken, or else the newest SentencePiece version."""
+    versions = {}
+    for name in names:
+        if name == TEKKEN_FILE:
+            return name
+        if match := _VERSIONED_SENTENCEPIECE_FILE.fullmatch(name):
+            versions[name] = int(match[1])
+    return max(versions, key=lambda name: (versions[name], name), default=None)
+
+
+def _expected_files(mode: TokenizerMode) -> str:
+    mistral = [TEKKEN_FILE, f"{_SENTENCEPIECE_FILE}.vN"]
+    huggingface = [" with ".join(layout) for layout in _HUGGINGFACE_LAYOUTS]
+    expected = {
+        "auto": mistral + huggingface,
+        "mistral": [*mistral, _SENTENCEPIECE_FILE],
+        "hf": huggingface,
+    }
+    return "one of " + ", ".join(expected[mode])
+
+
+def _clean(name: str, data: bytes) -> bytes:
+    """Undoes what a Windows editor adds to a text file, so that its digest does not change."""
+    if not name.endswith((".json", ".jinja", ".txt")):
+        return data
+    return re.sub(rb"\r+\n", b"\n", data.removeprefix(codecs.BOM_UTF8))

@@ -1,0 +1,55 @@
+"""Ends a stream of text at a stop string."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """Passes text through up to the first stop string, which is left out.
+
+    The first is the one that ends soonest, and of those the longest. That choice never needs later
+    text, so it does not depend on how the stream is split. Empty stop strings are ignored.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._openers = {stop[0] for stop in self._stops}
+        self._longest = max(map(len, self._stops), default=0)
+        self._held = ""
+
+    def push(self, text: str, may_stop: bool = True) -> tuple[str, bool]:
+        """Returns the text that is now safe to send, and whether the stream ends with it.
+
+        Without `may_stop`, a match can begin in `text` but cannot end there.
+        """
+        if not self._stops:
+            return text, False
+        pending = self._held + text
+        if may_stop and (start := self._first_match(pending)) is not None:
+            self._held = ""
+            return pending[:start], True
+        start = self._first_unfinished_match(pending)
+        self._held = pending[start:]
+        return pending[:start], False
+
+    def flush(self) -> str:
+        """Ends a stream that met no stop string: the text that was held back."""
+        held, self._held = self._held, ""
+        return held
+
+    def _first_match(self, pending: str) -> int | None:
+        matches = []
+        for stop in self._stops:
+            # A match that ends in the held text was passed over on purpose.
+            start = pending.find(stop, max(len(self._held) - len(stop) + 1, 0))
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        return min(matches)[1] if matches else None
+
+    def _first_unfinished_match(self, pending: str) -> int:
+        # A start that fails is sent and never tried again, so long stop strings stay cheap.
+        for start in range(max(len(pending) - self._longest + 1, 0), len(pending)):
+            if pending[start] in self._openers:
+                tail = pending[start:]
+                if any(stop.startswith(tail) and stop != tail for stop in self._stops):
+                    return start
+        return len(pending)

@@ -1,0 +1,34 @@
+"""What each token id stands for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Tokens are bytes, not strings: many hold only a part of a character."""
+
+    token_bytes: Sequence[bytes] = field(repr=False)
+    """By id, as the token reads in the middle of a text. A special token reads as its spelling."""
+    special_tokens: Mapping[str, int] = field(repr=False)
+    """The id of each control token, by spelling."""
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    unk_id: int | None = None
+    adds_leading_space: bool = False
+    """Whether a text's first word is encoded with a space before it, as SentencePiece does."""
+
+    @property
+    def size(self) -> int:
+        return len(self.token_bytes)
+
+    @cached_property
+    def text_bytes(self) -> Sequence[bytes]:
+        """`token_bytes`, with nothing for the special tokens."""
+        special_ids = set(self.special_tokens.values())
+        return tuple(
+            b"" if token_id in special_ids else data
+            for token_id, data in enumerate(self.token_bytes)
+        )
