@@ -1,5 +1,7 @@
 """The errors that tokenizers raise on purpose. Each message is one line for a person."""
 
+_LONGEST_QUOTE = 300
+
 
 class BundleError(Exception):
     """A model's tokenizer files are missing, damaged or not understood."""
@@ -12,3 +14,8 @@ class InvalidPromptError(ValueError):
         super().__init__(f"{field}: {reason}")
         self.field = field
         self.reason = reason
+
+
+def one_line(error: Exception) -> str:
+    """Another library's message, made short and flat enough to quote: it may echo a prompt."""
+    return " ".join(str(error)[:_LONGEST_QUOTE].split()) or type(error).__name__

@@ -1,16 +1,24 @@
 """Prompts to ids: the rules that hold for every kind of tokenizer."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, TypeVar
 
+from twinpod_tokenizers.chat_shapes import normalize_chat, simplify_chat
+from twinpod_tokenizers.errors import InvalidPromptError
 from twinpod_tokenizers.prompts import (
+    ChatPrompt,
+    FillInMiddlePrompt,
     Prompt,
     TextPrompt,
+    TokensPrompt,
 )
+from twinpod_tokenizers.text_bounds import TextBounds
 from twinpod_tokenizers.vocabulary import Vocabulary
 
 TokenizerKind = Literal["tekken", "sentencepiece", "huggingface"]
 TextRange = tuple[int, int]
+_Result = TypeVar("_Result")
 
 
 class Tokenizer(ABC):
@@ -21,18 +29,127 @@ class Tokenizer(ABC):
     takes_chat: bool
     takes_fill_in_middle: bool
 
-    @abstractmethod
+    _bounds: TextBounds
+    _opening_ids: Sequence[int]  # what `add_special_tokens` puts before a text
+    _closing_ids: Sequence[int]  # and after it
+
     def encode(self, prompt: Prompt) -> list[int]:
-        """The ids that the model reads."""
+        self._check(prompt)
+        match prompt:
+            case TextPrompt():
+                ids = self._encode_text(prompt.text, prompt.parse_special_tokens)
+                opening, closing = self._surroundings(prompt, ids)
+                return [*opening, *ids, *closing]
+            case TokensPrompt():
+                return list(prompt.ids)
+            case ChatPrompt():
+                return _in_an_accepted_shape(self._encode_chat, prompt)
+            case FillInMiddlePrompt():
+                return self._encode_fill_in_middle(prompt)
 
-    @abstractmethod
     def encode_with_offsets(self, prompt: TextPrompt) -> tuple[list[int], list[TextRange]]:
-        """The ids, and the code points that each covers."""
+        """The ids, and the code points that each covers. An added token covers none."""
+        self._check(prompt)
+        ids, ranges = self._locate_text(prompt.text, prompt.parse_special_tokens)
+        opening, closing = self._surroundings(prompt, ids)
+        end = len(prompt.text)
+        ranges = [(0, 0)] * len(opening) + ranges + [(end, end)] * len(closing)
+        return [*opening, *ids, *closing], ranges
 
-    @abstractmethod
     def encode_truncated(self, prompt: Prompt, limit: int) -> list[int]:
         """At most `limit` ids. A text loses its end but keeps the special tokens around it."""
+        if not isinstance(prompt, TextPrompt):
+            return self.encode(prompt)[:limit]
+        self._check(prompt)
+        for head in self._bounds.heads(prompt.text, limit):
+            ids = self._encode_text(head, prompt.parse_special_tokens)
+            if len(ids) >= limit:
+                break
+        opening, closing = self._surroundings(prompt, ids)
+        room = max(limit - len(opening) - len(closing), 0)
+        return [*opening, *ids[:room], *closing][:limit]
 
-    @abstractmethod
     def least_token_count(self, prompt: Prompt) -> int:
         """A lower bound on the number of ids, far cheaper than encoding."""
+        self._check(prompt)
+        texts: Iterable[str]
+        match prompt:
+            case TextPrompt():
+                texts = [prompt.text]
+            case TokensPrompt():
+                return len(prompt.ids)
+            case ChatPrompt():
+                texts = _in_an_accepted_shape(self._kept_texts, prompt)
+            case FillInMiddlePrompt():
+                texts = [prompt.prefix, prompt.suffix]
+        return self._bounds.least_token_count(texts)
+
+    @abstractmethod
+    def _encode_text(self, text: str, parse_special_tokens: bool) -> list[int]:
+        """The ids of the text alone, with nothing around it."""
+
+    @abstractmethod
+    def _locate_text(
+        self, text: str, parse_special_tokens: bool
+    ) -> tuple[list[int], list[TextRange]]:
+        """`_encode_text`, with each id's range."""
+
+    @abstractmethod
+    def _encode_chat(self, chat: ChatPrompt) -> list[int]:
+        """The ids of a normalized chat. None of its content becomes a special token."""
+
+    @abstractmethod
+    def _kept_texts(self, chat: ChatPrompt) -> list[str]:
+        """Text that the ids of a normalized chat are sure to spell."""
+
+    @abstractmethod
+    def _encode_fill_in_middle(self, prompt: FillInMiddlePrompt) -> list[int]: ...
+
+    def _surroundings(
+        self, prompt: TextPrompt, ids: Sequence[int]
+    ) -> tuple[Sequence[int], Sequence[int]]:
+        if not prompt.add_special_tokens:
+            return (), ()
+        if ids and ids[0] == self.vocabulary.bos_id and ids[0] in self._opening_ids:
+            return (), self._closing_ids
+        return self._opening_ids, self._closing_ids
+
+    def _check(self, prompt: Prompt) -> None:
+        match prompt:
+            case TextPrompt():
+                _check_unicode("text", prompt.text)
+            case ChatPrompt():
+                if not self.takes_chat:
+                    raise InvalidPromptError(
+                        "chat", "the model has no chat template; send text, or use --chat-template"
+                    )
+                for index, message in enumerate(prompt.messages):
+                    for part in message.content:
+                        _check_unicode(f"chat.messages[{index}].content", part.text)
+            case FillInMiddlePrompt():
+                if not self.takes_fill_in_middle:
+                    raise InvalidPromptError(
+                        "fill_in_middle", "the model's tokenizer has no fill-in-the-middle tokens"
+                    )
+                _check_unicode("fill_in_middle.prefix", prompt.prefix)
+                _check_unicode("fill_in_middle.suffix", prompt.suffix)
+
+
+def _in_an_accepted_shape(lay_out: Callable[[ChatPrompt], _Result], chat: ChatPrompt) -> _Result:
+    """A chat keeps its shape wherever the model's format accepts it, and is simplified if not."""
+    chat = normalize_chat(chat)
+    try:
+        return lay_out(chat)
+    except InvalidPromptError:
+        simpler = simplify_chat(chat)
+        if simpler is None:
+            raise
+        return lay_out(simpler)
+
+
+def _check_unicode(field: str, text: str) -> None:
+    """JSON can carry half of a surrogate pair, which has no UTF-8 form and so no tokens."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidPromptError(field, f"character {error.start} is a lone surrogate") from error

@@ -1,8 +1,11 @@
 """What each token id stands for."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,9 @@ class Vocabulary:
             b"" if token_id in special_ids else data
             for token_id, data in enumerate(self.token_bytes)
         )
+
+
+def byte_fallback_value(piece: str) -> bytes | None:
+    """The byte behind a piece such as `<0xF0>`, with which SentencePiece spells rare characters."""
+    match = _BYTE_PIECE.fullmatch(piece)
+    return bytes.fromhex(match[1]) if match else None

@@ -1,0 +1,107 @@
+"""Renders a chat with a model's Jinja template, in a sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from twinpod_tokenizers.bundle import TEMPLATE_FILE, Bundle
+from twinpod_tokenizers.errors import BundleError, InvalidPromptError, one_line
+from twinpod_tokenizers.prompts import ChatPrompt
+
+_PART_SEPARATOR = "\n\n"
+# Marks the end of a message that is left open. It is a lone surrogate, so no content holds it.
+_OPEN_END = "\udfff"
+
+
+class ChatTemplate:
+    """Gives a template the variables, filters and tags that transformers does."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            named_tokens,
+            raise_exception=_refuse,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        )
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise BundleError(
+                f"the chat template is not valid at line {error.lineno}: {error.message}"
+            ) from error
+
+    def render(self, chat: ChatPrompt) -> str:
+        messages = [
+            {
+                "role": message.role.value,
+                "content": _PART_SEPARATOR.join(part.text for part in message.content),
+            }
+            for message in chat.messages
+        ]
+        if not chat.continue_final_message:
+            return self._render(messages, add_generation_prompt=True)
+
+        # The space after the mark shows whether the template trims a message.
+        messages[-1]["content"] += _OPEN_END + " "
+        text, found, rest = self._render(messages, add_generation_prompt=False).rpartition(
+            _OPEN_END
+        )
+        if not found:
+            raise InvalidPromptError(
+                "chat.continue_final_message", "the model's template leaves that message out"
+            )
+        text = text.replace(_OPEN_END, "")  # a template may write a message twice
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+                tools=None,
+                documents=None,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidPromptError(
+                "chat", f"the model's template refuses it: {one_line(error)}"
+            ) from error
+
+
+def template_source(bundle: Bundle) -> str | None:
+    if TEMPLATE_FILE in bundle.files:
+        return bundle.files[TEMPLATE_FILE].decode()
+    for file_name in ("tokenizer_config.json", "chat_template.json"):
+        source = bundle.settings(file_name).get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        if source:
+            return str(source)
+    return None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks a reply for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which would change the prompt."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

@@ -1,0 +1,80 @@
+"""A Hugging Face pipeline and chat template, as a `Tokenizer`."""
+
+from twinpod_tokenizers.bundle import Bundle
+from twinpod_tokenizers.huggingface.disguise import Disguise
+from twinpod_tokenizers.huggingface.inspection import read_bounds, read_vocabulary
+from twinpod_tokenizers.huggingface.literal import LiteralEncoder
+from twinpod_tokenizers.huggingface.pipeline import load_pipeline
+from twinpod_tokenizers.huggingface.template import ChatTemplate, template_source
+from twinpod_tokenizers.prompts import ChatPrompt, FillInMiddlePrompt
+from twinpod_tokenizers.tokenizer import TextRange, Tokenizer
+
+# The tokens that go before the prefix, the suffix and the gap.
+_FILL_IN_MIDDLE_MARKERS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite
+)
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """Uses only the library's batch calls, which release the interpreter lock."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        pipeline = load_pipeline(bundle)
+        self._backend = backend = pipeline.backend
+        self._opening_ids = pipeline.opening_ids
+        self._closing_ids = pipeline.closing_ids
+        self.kind = "huggingface"
+        self.vocabulary = vocabulary = read_vocabulary(pipeline)
+        self._bounds = read_bounds(backend, vocabulary)
+
+        source = template_source(bundle)
+        self.takes_chat = source is not None
+        self._template = ChatTemplate(source or "", pipeline.named_tokens)
+        self._disguise = Disguise(vocabulary.special_tokens)
+
+        added = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
+        markers = next((row for row in _FILL_IN_MIDDLE_MARKERS if added.keys() >= set(row)), ())
+        self._marker_ids = [added[marker] for marker in markers]
+        self.takes_fill_in_middle = bool(markers)
+
+        control_ids = {*vocabulary.special_tokens.values(), *self._marker_ids}
+        self._literal = LiteralEncoder(backend, control_ids, vocabulary.unk_id)
+
+    def _encode_text(self, text: str, parse_special_tokens: bool) -> list[int]:
+        if not parse_special_tokens:
+            return self._literal.encode([text])
+        (encoding,) = self._backend.encode_batch_fast([text])
+        ids: list[int] = encoding.ids
+        return ids
+
+    def _locate_text(
+        self, text: str, parse_special_tokens: bool
+    ) -> tuple[list[int], list[TextRange]]:
+        if not parse_special_tokens:
+            return self._literal.locate(text)
+        (encoding,) = self._backend.encode_batch([text])
+        return encoding.ids, encoding.offsets
+
+    def _encode_chat(self, chat: ChatPrompt) -> list[int]:
+        return self._literal.encode(self._lay_out(chat))
+
+    def _kept_texts(self, chat: ChatPrompt) -> list[str]:
+        return [piece for piece in self._lay_out(chat) if isinstance(piece, str)]
+
+    def _lay_out(self, chat: ChatPrompt) -> list[str | int]:
+        """The chat as runs of text and the special ids that its template writes."""
+        plain = self._disguise.split(self._template.render(chat))
+        disguised = self._disguise.split(self._template.render(self._disguise.apply(chat)))
+        # A template may look for markup in content, such as `</think>`, which a disguise hides.
+        # So the plain rendering is the one to use, unless its content has added special tokens.
+        return plain if _special_ids(plain) == _special_ids(disguised) else disguised
+
+    def _encode_fill_in_middle(self, prompt: FillInMiddlePrompt) -> list[int]:
+        before_prefix, before_suffix, before_gap = self._marker_ids
+        pieces = (before_prefix, prompt.prefix, before_suffix, prompt.suffix, before_gap)
+        return [*self._opening_ids, *self._literal.encode(pieces)]
+
+
+def _special_ids(pieces: list[str | int]) -> list[int]:
+    return [piece for piece in pieces if isinstance(piece, int)]

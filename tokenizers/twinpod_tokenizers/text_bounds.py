@@ -1,0 +1,52 @@
+"""What a vocabulary says about a long text without tokenizing all of it."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from twinpod_tokenizers.vocabulary import Vocabulary
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_SPACE_AFTER_WORD = re.compile(r" (?<=\w )")
+_USUAL_CHARACTERS_PER_TOKEN = 8  # generous, so that the first head is nearly always enough
+_CUT_SEARCH_LENGTH = 4096
+
+
+class TextBounds:
+    """Rests on two facts: a token is only so long, and most never reach across a word's end.
+
+    `droppable` is the bytes that may vanish on the way to tokens, and `shrinkage` the most
+    characters that a normalizer composes into one.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, droppable: bytes = b"", shrinkage: int = 1) -> None:
+        tokens = vocabulary.token_bytes
+        self._most_characters_per_token = max(map(len, tokens)) * shrinkage
+        # With continuation bytes left out, each byte that remains stands for one character.
+        self._uncounted = droppable + _CONTINUATION_BYTES
+        self._joined_to_space = {
+            data[index - 1]
+            for data in tokens
+            if b" " in data[1:]
+            for index in range(1, len(data))
+            if data[index] == ord(" ")
+        }
+
+    def least_token_count(self, texts: Iterable[str]) -> int:
+        characters = sum(len(text.encode().translate(None, self._uncounted)) for text in texts)
+        return characters // self._most_characters_per_token
+
+    def heads(self, text: str, token_count: int) -> Iterator[str]:
+        """Ever longer beginnings of the text, and at last all of it.
+
+        Each is cut at a space that no token joins to the word before it, so its tokens are the
+        first tokens of the whole.
+        """
+        length = max(token_count, 1) * _USUAL_CHARACTERS_PER_TOKEN
+        while length < len(text):
+            for space in _SPACE_AFTER_WORD.finditer(text, length, length + _CUT_SEARCH_LENGTH):
+                length = space.start()
+                if text[length - 1].encode()[-1] not in self._joined_to_space:
+                    yield text[:length]
+                    break
+            length *= 2
+        yield text
