@@ -73,12 +73,31 @@ def test_truncation_cuts_the_end_of_other_prompts(tokenizer_of):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_truncation_gives_the_first_ids_of_the_whole(tokenizer_of, name):
     tokenizer = tokenizer_of(name)
-    sparse = ["a" + " " * 300 + "b c d" * 20, "x" * 500, ("-" * 64 + "a ") * 40]
+    sparse = [
+        "a" + " " * 300 + "b c d" * 20,
+        "x" * 500,
+        "日本語。[SEP]" * 50,
+        ("-" * 64 + "a ") * 40,
+    ]
     for text in random_texts(40, 300) + sparse:
         prompt = TextPrompt(text, add_special_tokens=False)
         whole = tokenizer.encode(prompt)
         for limit in (1, 2, 5, 17, 60, 10_000):
             assert tokenizer.encode_truncated(prompt, limit) == whole[:limit]
+
+
+@pytest.mark.parametrize("unit", ["日本語", "!", "tea\n"])
+def test_bert_truncates_a_text_without_spaces_from_its_head(tokenizer_of, monkeypatch, unit):
+    tokenizer, lengths = tokenizer_of("minilm"), []
+    encode_text = tokenizer._encode_text
+
+    def measuring(text, parse_special_tokens):
+        lengths.append(len(text))
+        return encode_text(text, parse_special_tokens)
+
+    monkeypatch.setattr(tokenizer, "_encode_text", measuring)
+    assert len(tokenizer.encode_truncated(TextPrompt(unit * 100_000), 256)) == 256
+    assert sum(lengths) < 10_000
 
 
 def test_truncation_does_not_tokenize_the_far_end(tokenizer_of):

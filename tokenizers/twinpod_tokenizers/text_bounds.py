@@ -14,11 +14,18 @@ _CUT_SEARCH_LENGTH = 4096
 class TextBounds:
     """Rests on two facts: a token is only so long, and most never reach across a word's end.
 
-    `droppable` is the bytes that may vanish on the way to tokens, and `shrinkage` the most
-    characters that a normalizer composes into one.
+    `droppable` is the bytes that may vanish on the way to tokens, `shrinkage` the most characters
+    that a normalizer composes into one, and `word_break` matches just after a word.
     """
 
-    def __init__(self, vocabulary: Vocabulary, droppable: bytes = b"", shrinkage: int = 1) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        droppable: bytes = b"",
+        shrinkage: int = 1,
+        word_break: re.Pattern[str] = _SPACE_AFTER_WORD,
+    ) -> None:
+        self._word_break = word_break
         tokens = vocabulary.token_bytes
         self._most_characters_per_token = max(map(len, tokens)) * shrinkage
         # With continuation bytes left out, each byte that remains stands for one character.
@@ -38,13 +45,12 @@ class TextBounds:
     def heads(self, text: str, token_count: int) -> Iterator[str]:
         """Ever longer beginnings of the text, and at last all of it.
 
-        Each is cut at a space that no token joins to the word before it, so its tokens are the
-        first tokens of the whole.
+        Each is cut at a word break that no token spans, so its tokens are the first of the whole.
         """
         length = max(token_count, 1) * _USUAL_CHARACTERS_PER_TOKEN
         while length < len(text):
-            for space in _SPACE_AFTER_WORD.finditer(text, length, length + _CUT_SEARCH_LENGTH):
-                length = space.start()
+            for match in self._word_break.finditer(text, length, length + _CUT_SEARCH_LENGTH):
+                length = match.start()
                 if text[length - 1].encode()[-1] not in self._joined_to_space:
                     yield text[:length]
                     break

@@ -1,6 +1,7 @@
 """Reads from a pipeline what it never states: its tokens' bytes, and what text it can lose."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from twinpod_tokenizers.vocabulary import Vocabulary, byte_fallback_value
 _EVERY_BYTE = bytes(range(256))
 _ANY_WHITESPACE = b" \t\n\v\f\r\xc2\xe1\xe2\xe3"  # the first byte of each, in UTF-8
 _LONGEST_COMPOSITION = 4  # NFC makes one character, ᾂ, of four
+# Some of what BERT always splits before: whitespace, punctuation and each Chinese character.
+_BERT_WORD_BREAK = re.compile("[ \t\n!,.:;?\u3001\u3002\u4e00-\u9fff]")
 
 
 def read_vocabulary(pipeline: Pipeline) -> Vocabulary:
@@ -41,13 +44,21 @@ def read_vocabulary(pipeline: Pipeline) -> Vocabulary:
 
 def read_bounds(backend: tokenizers.Tokenizer, vocabulary: Vocabulary) -> TextBounds:
     steps = _steps(backend.normalizer) + _steps(backend.pre_tokenizer)
-    # Other models turn a word of any length into one unknown token.
+    added = backend.get_added_tokens_decoder().values()
+    match steps:
+        case [
+            {"type": "BertNormalizer", "handle_chinese_chars": True},
+            {"type": "BertPreTokenizer"},
+        ]:
+            if not any(_BERT_WORD_BREAK.search(token.content) for token in added):
+                return TextBounds(vocabulary, droppable=_EVERY_BYTE, word_break=_BERT_WORD_BREAK)
+    # A model other than BPE turns a word of any length into one unknown token.
     if not isinstance(backend.model, models.BPE) or not all(map(_keeps_text, steps)):
         return TextBounds(vocabulary, droppable=_EVERY_BYTE)
 
     single_bytes = b"".join(token for token in vocabulary.token_bytes if len(token) == 1)
     droppable = _EVERY_BYTE.translate(None, single_bytes)
-    if any(token.lstrip or token.rstrip for token in backend.get_added_tokens_decoder().values()):
+    if any(token.lstrip or token.rstrip for token in added):
         droppable += _ANY_WHITESPACE
     composes = any(step["type"] == "NFC" for step in steps)
     return TextBounds(vocabulary, droppable, shrinkage=_LONGEST_COMPOSITION if composes else 1)
