@@ -1,10 +1,24 @@
-"""Real models and tokenizer files, shared by every part's tests."""
+"""Real models and tokenizer files, and the devices that kernels run on."""
 
+import os
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # Triton reads this once, when it is imported
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def triton_kernels():
+    pytest.importorskip("triton")
+    from twinpod_kernels.kernel_set import triton_kernels
+
+    return triton_kernels()
 
 
 def download(name):

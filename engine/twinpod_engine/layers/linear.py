@@ -1,0 +1,39 @@
+"""The one seam for matrix products, and the embedding table that can double as one."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from twinpod_engine.layers.layer import Layer
+from twinpod_engine.layers.norm import RMSNorm
+from twinpod_engine.layers.setup import ModelSetup
+from twinpod_kernels.epilogue import Epilogue
+from twinpod_kernels.linear import Weights
+
+
+class Linear(Layer):
+    """One or more projections of the same input, side by side in one matrix."""
+
+    def __init__(self, setup: ModelSetup, inputs: int, *outputs: int, bias: bool = False) -> None:
+        super().__init__()
+        self.kernels = setup.kernels
+        self.outputs = outputs
+        self.weight = setup.parameter(sum(outputs), inputs)
+        self.bias = setup.parameter(sum(outputs)) if bias else None
+        self.operands = Weights(self.weight, self.bias)
+
+    def parts(self, parameter: Tensor) -> Sequence[Tensor]:
+        return parameter.split(list(self.outputs))
+
+    def forward(
+        self, x: Tensor, *, norm: RMSNorm | None = None, then: Epilogue | None = None
+    ) -> Tensor:
+        """Naming the norm and the epilogue here lets the kernels fuse them where that pays."""
+        return self.kernels.linear(x, self.operands, None if norm is None else norm.operands, then)
+
+
+class EmbeddingTable(Linear):
+    """Called as a layer, it gives logits, which is what tied embeddings are."""
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self.weight.index_select(0, ids)

@@ -1,0 +1,82 @@
+"""Reads a checkpoint's settings: the model's, and the pooling that sentence-transformers saves."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from twinpod_engine.errors import StartError
+
+_OLD_POOLING_KEYS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_lasttoken": "lasttoken",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pooling:
+    mode: str  # by sentence-transformers' names
+    normalize: bool
+    max_length: int | None = None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartError(f"cannot read {path}: {error}") from error
+
+
+def read_config(settings: dict[str, Any]) -> Any:
+    """Have transformers fill in the defaults, and settle the old and new spellings of rope."""
+    if scheme := settings.get("quantization_config"):
+        raise StartError(f"quantized checkpoints ({scheme.get('quant_method')}) are not supported")
+    try:
+        return AutoConfig.for_model(**settings)
+    except Exception as error:  # its validators raise many kinds
+        raise StartError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+
+
+def read_pooling(folder: Path, causal: bool) -> Pooling:
+    if not (folder / "modules.json").exists():
+        # What sentence-transformers does with a bare model, but for normalizing a decoder's vector.
+        return Pooling(mode="lasttoken" if causal else "mean", normalize=causal)
+    modules = read_json(folder / "modules.json")
+    paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    if paths.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
+        raise StartError(
+            f"modules.json lists {', '.join(paths)}; "
+            "only Transformer, Pooling and an optional Normalize are supported"
+        )
+    return Pooling(
+        mode=_pooling_mode(folder / paths["Pooling"] / "config.json"),
+        normalize="Normalize" in paths,
+        max_length=_trained_length(folder),
+    )
+
+
+def _pooling_mode(path: Path) -> str:
+    settings = read_json(path)
+    old = [mode for key, mode in _OLD_POOLING_KEYS.items() if settings.get(key)]
+    match settings.get("pooling_mode", old):
+        case str(mode) | [str(mode)] if mode in _OLD_POOLING_KEYS.values():
+            return mode
+        case modes:
+            raise StartError(f"{path} asks for pooling by {modes}; exactly one known mode works")
+
+
+def _trained_length(folder: Path) -> int | None:
+    """sentence-transformers has kept it in either file, by release."""
+    for name, key in (
+        ("sentence_bert_config.json", "max_seq_length"),
+        ("tokenizer_config.json", "model_max_length"),
+    ):
+        if (folder / name).exists() and (length := read_json(folder / name).get(key)):
+            return int(length)
+    return None

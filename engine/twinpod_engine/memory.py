@@ -1,0 +1,64 @@
+"""Decides how many pages the KV cache gets, and so how long a context the engine can serve."""
+
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from twinpod_engine.errors import StartError
+from twinpod_engine.options import EngineOptions
+
+GIB = 2**30
+# What the largest step does not show: the CUDA graphs, the kernels' code and cuBLAS's workspaces.
+_GPU_RESERVE = GIB
+
+
+def check_weights_fit(weight_bytes: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        free, kind = torch.cuda.mem_get_info(device)[0], "GPU memory"
+    else:
+        free, kind = psutil.virtual_memory().available, "memory"
+    if weight_bytes > free:
+        raise StartError(
+            f"the weights take {weight_bytes / GIB:.1f} GiB, "
+            f"but only {free / GIB:.1f} GiB of {kind} is free"
+        )
+
+
+def count_pages(
+    options: EngineOptions, device: torch.device, page_bytes: int, largest_step: Callable[[], None]
+) -> int:
+    """Call this with everything but the KV cache allocated."""
+    if options.num_gpu_blocks_override is not None:
+        return options.num_gpu_blocks_override
+    if device.type == "cpu":
+        return int(options.cpu_kv_cache_gb * GIB) // page_bytes
+
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    largest_step()
+    needed = torch.cuda.max_memory_reserved(device) + _GPU_RESERVE
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    share = int(total * options.gpu_memory_utilization)
+    allowed = min(share, free + torch.cuda.memory_reserved(device))
+    if allowed < needed + page_bytes:
+        limit = "--gpu-memory-utilization allows" if allowed == share else "other programs leave"
+        raise StartError(
+            f"the weights and the largest step take {needed / GIB:.1f} GiB of the GPU, "
+            f"and {limit} {allowed / GIB:.1f} GiB, so no KV cache fits"
+        )
+    return (allowed - needed) // page_bytes
+
+
+def fit_context(wanted: int, options: EngineOptions, page_count: int, page_bytes: int) -> int:
+    """One request of the full context length must fit alone, or it could never finish."""
+    capacity = page_count * options.block_size
+    if capacity < (options.max_model_len or 2):
+        needed = -(-wanted // options.block_size) * page_bytes
+        raise StartError(
+            f"one request of {wanted} tokens needs {needed / GIB:.3g} GiB of KV cache, but the "
+            f"cache has {page_count * page_bytes / GIB:.3g} GiB, or {capacity} tokens; "
+            "lower --max-model-len or give the cache more memory"
+        )
+    return min(wanted, capacity)

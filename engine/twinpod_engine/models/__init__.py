@@ -1,0 +1,1 @@
+"""The architectures. `registry` lists them without importing them."""

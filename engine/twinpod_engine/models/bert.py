@@ -1,0 +1,79 @@
+"""BERT encoders, over requests packed without padding."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from twinpod_engine.layers.attention import BidirectionalAttention
+from twinpod_engine.layers.linear import EmbeddingTable, Linear
+from twinpod_engine.layers.norm import LayerNorm
+from twinpod_engine.layers.setup import ModelSetup
+from twinpod_engine.models.model import CheckpointLayout, Model
+from twinpod_kernels.attention_work import HeadShape
+from twinpod_kernels.batch import Batch
+
+LAYOUT = CheckpointLayout(
+    sources={
+        "words": ["embeddings.word_embeddings"],
+        "positions": ["embeddings.position_embeddings"],
+        "segments": ["embeddings.token_type_embeddings"],
+        "norm": ["embeddings.LayerNorm"],
+        "blocks.{0}.attention.qkv": [
+            f"encoder.layer.{{0}}.attention.self.{part}" for part in ("query", "key", "value")
+        ],
+        "blocks.{0}.attention_out": ["encoder.layer.{0}.attention.output.dense"],
+        "blocks.{0}.attention_norm": ["encoder.layer.{0}.attention.output.LayerNorm"],
+        "blocks.{0}.up": ["encoder.layer.{0}.intermediate.dense"],
+        "blocks.{0}.down": ["encoder.layer.{0}.output.dense"],
+        "blocks.{0}.feed_forward_norm": ["encoder.layer.{0}.output.LayerNorm"],
+    },
+    prefix="bert.",
+    ignored=["embeddings.position_ids", "pooler.*"],
+)
+
+
+class Block(nn.Module):
+    def __init__(self, setup: ModelSetup, shape: HeadShape) -> None:
+        super().__init__()
+        config, width = setup.config, setup.config.hidden_size
+        self.attention = BidirectionalAttention(setup, shape)
+        self.attention_out = Linear(setup, width, width, bias=True)
+        self.attention_norm = LayerNorm(setup, width, config.layer_norm_eps)
+        self.up = Linear(setup, width, config.intermediate_size, bias=True)
+        self.down = Linear(setup, config.intermediate_size, width, bias=True)
+        self.feed_forward_norm = LayerNorm(setup, width, config.layer_norm_eps)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = self.attention_norm(self.attention_out(self.attention(x, batch)), residual=x)
+        return self.feed_forward_norm.forward(self.down(F.gelu(self.up(x))), residual=x)
+
+
+class BertModel(Model):
+    layout = LAYOUT
+    causal = False
+
+    def __init__(self, setup: ModelSetup) -> None:
+        super().__init__(setup)
+        self.require("hidden_act", "gelu")
+        self.require("position_embedding_type", "absolute")
+        self.require("is_decoder", False)
+        config, width = setup.config, setup.config.hidden_size
+        heads = config.num_attention_heads
+        self.head_shape = HeadShape(heads, heads, width // heads, setup.dtype.itemsize)
+        self.words = EmbeddingTable(setup, width, config.vocab_size)
+        self.positions = EmbeddingTable(setup, width, config.max_position_embeddings)
+        self.segments = EmbeddingTable(setup, width, config.type_vocab_size)
+        self.norm = LayerNorm(setup, width, config.layer_norm_eps)
+        self.blocks = nn.ModuleList(
+            Block(setup, self.head_shape) for _ in range(config.num_hidden_layers)
+        )
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.words.look_up(ids) + self.segments.weight[0]
+
+    def forward(self, embeddings: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        x = self.norm.forward(embeddings, residual=self.positions.look_up(batch.positions))
+        for block in self.blocks:
+            x = block(x, batch)
+        return x if batch.outputs is None else x.index_select(0, batch.outputs)

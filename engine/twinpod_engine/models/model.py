@@ -1,0 +1,61 @@
+"""What the engine asks of an architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from twinpod_engine.errors import StartError
+from twinpod_engine.layers.attention import CausalAttention
+from twinpod_engine.layers.setup import ModelSetup
+from twinpod_kernels.attention_work import HeadShape
+from twinpod_kernels.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointLayout:
+    """Where each layer's tensors are in a checkpoint."""
+
+    # Our layer's path, to the checkpoint's layers that are stacked in it. {0} is a block number.
+    sources: Mapping[str, Sequence[str]]
+    # What the checkpoint's names may start with, or not.
+    prefix: str
+    # Glob patterns for tensors that are known to be of no use.
+    ignored: Sequence[str] = ()
+
+
+class Model(nn.Module, ABC):
+    layout: CheckpointLayout
+    head_shape: HeadShape
+    causal: ClassVar[bool] = True
+
+    def __init__(self, setup: ModelSetup) -> None:
+        super().__init__()
+        self.setup = setup
+
+    @property
+    def cache_shapes(self) -> list[HeadShape]:
+        """One for each of the caches that `forward` takes."""
+        return [layer.shape for layer in self.modules() if isinstance(layer, CausalAttention)]
+
+    @abstractmethod
+    def embed(self, ids: Tensor) -> Tensor:
+        """Give the [tokens, width] embeddings of ids."""
+
+    @abstractmethod
+    def forward(self, embeddings: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        """Give the final states of `batch.outputs`. May overwrite `embeddings`."""
+
+    def require(self, setting: str, supported: object) -> None:
+        """Stop the start if the checkpoint asks for mathematics that this model does not have."""
+        value = getattr(self.setup.config, setting, supported)
+        if value != supported:
+            raise StartError(f"config.json sets {setting} to {value!r}; only {supported!r} works")
+
+
+class GenerativeModel(Model):
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor:
+        """Give [tokens, vocabulary] for final states."""

@@ -1,0 +1,106 @@
+"""Penalties, logit bias and `min_tokens`: the changes to logits that come before a draw.
+
+They are computed afresh from a request's tokens at each step, so preemption has nothing to restore.
+A step in which no request asks for them launches nothing.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twinpod_engine.running.sequences import Sequences
+from twinpod_engine.running.tables import Table
+from twinpod_engine.running.transfer import upload
+from twinpod_engine.scheduling.plan import Admission
+from twinpod_engine.submission import Generation
+from twinpod_engine.validation import MAX_LOGIT_BIAS_ENTRIES, MAX_STOP_IDS
+
+_FOREVER = 2**31 - 1
+# Penalties need a count for each id and request. Taking this many requests at once bounds that.
+_PENALIZED_AT_ONCE = 64
+
+
+class Penalties:
+    def __init__(self, sequences: Sequences) -> None:
+        self._tokens = sequences.tokens
+        # The repetition, presence and frequency penalties as float bits, then the prompt's length.
+        self.table = Table(sequences.spare_row, 4, sequences.lengths.device)
+        self._rows: set[int] = set()
+
+    def admit(self, admission: Admission, task: Generation) -> None:
+        sampling = task.sampling
+        values = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        self._rows.discard(admission.row)
+        if values != (1, 0, 0):
+            self._rows.add(admission.row)
+            self.table.write(admission.row, 0, [*_bits(values), admission.prompt_length])
+
+    def apply(self, logits: Tensor, rows: Sequence[int], positions: Tensor, longest: int) -> Tensor:
+        if self._rows.isdisjoint(rows):
+            return logits
+        logits = logits.float()
+        for entries, some in _select(rows, self._rows, logits.device).split(_PENALIZED_AT_ONCE, 1):
+            self._penalize(logits, entries[:, None], some, positions[entries, None], longest)
+        return logits
+
+    def _penalize(
+        self, logits: Tensor, entries: Tensor, rows: Tensor, lengths: Tensor, longest: int
+    ) -> None:
+        settings = self.table.read(rows)
+        repetition, presence, frequency = settings[:, :3].view(torch.float32).split(1, dim=1)
+        places = torch.arange(longest, device=logits.device)
+        tokens = self._tokens.cells[:, :longest].index_select(0, rows).long()
+        # Past a request's end, repeat its first token. Repeats write the same value again.
+        tokens = tokens.where(places < lengths, tokens[:, :1])
+        in_reply = (places >= settings[:, 3:]) & (places < lengths)
+        counts = logits.new_zeros(len(rows), logits.shape[1]).scatter_add_(
+            1, tokens, in_reply.float()
+        )
+        counts, values = counts.gather(1, tokens), logits[entries, tokens]
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        logits[entries, tokens] = values - frequency * counts - presence * (counts > 0)
+
+
+class Biases:
+    """Adds to chosen logits up to a position. `min_tokens` is minus infinity on the stop ids."""
+
+    def __init__(self, sequences: Sequences) -> None:
+        # Runs of three: the id, the addend as float bits, and the first position that it spares.
+        self._width = 3 * (MAX_LOGIT_BIAS_ENTRIES + MAX_STOP_IDS)
+        self.table = Table(sequences.spare_row, self._width, sequences.lengths.device)
+        self._rows: set[int] = set()
+
+    def admit(self, admission: Admission, task: Generation) -> None:
+        bias = task.sampling.logit_bias
+        entries = [(id, *_bits([value]), _FOREVER) for id, value in bias.items()]
+        if task.min_tokens:
+            until = admission.prompt_length + task.min_tokens
+            entries += [(id, *_bits([-np.inf]), until) for id in task.stop_ids]
+        self._rows.discard(admission.row)
+        if entries:
+            self._rows.add(admission.row)
+            cells = [cell for entry in entries for cell in entry]
+            self.table.write(admission.row, 0, cells + [0] * (self._width - len(cells)))
+
+    def apply(self, logits: Tensor, rows: Sequence[int], positions: Tensor) -> Tensor:
+        if self._rows.isdisjoint(rows):
+            return logits
+        logits = logits.float()
+        entries, some = _select(rows, self._rows, logits.device)
+        ids, bits, until = self.table.read(some).unflatten(1, (-1, 3)).unbind(2)
+        addends = bits.view(torch.float32).where(positions[entries, None] < until, 0)
+        places = entries[:, None] * logits.shape[1] + ids
+        logits.view(-1).index_add_(0, places.flatten(), addends.flatten())
+        return logits
+
+
+def _bits(values: Sequence[float]) -> list[int]:
+    return [int(word) for word in np.array(values, np.float32).view(np.int32)]
+
+
+def _select(rows: Sequence[int], wanted: set[int], device: torch.device) -> Tensor:
+    """Give [2, count]: where the wanted rows stand among `rows`, and those rows."""
+    pairs = [(entry, row) for entry, row in enumerate(rows) if row in wanted]
+    return upload(np.array(pairs), device).T

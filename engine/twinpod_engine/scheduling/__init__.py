@@ -1,0 +1,1 @@
+"""Decides what each step computes. Plain Python: no tensor, no torch."""

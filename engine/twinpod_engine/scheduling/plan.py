@@ -1,0 +1,55 @@
+"""What the scheduler tells the runner, and what it hears back. Plain data, with no tensor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from twinpod_engine.submission import Embedding, Generation
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Admission:
+    """A request takes a row, whether it is new or was preempted."""
+
+    row: int
+    tokens: Sequence[int]
+    prompt_length: int
+    computed: int
+    task: Generation | Embedding
+
+
+class PageGrant(NamedTuple):
+    row: int
+    start: int  # the place of the first of these pages among the row's
+    pages: Sequence[int]
+
+
+class SharedPrefix(NamedTuple):
+    """Adjacent decoding entries of a plan whose first `length` tokens are in the same pages."""
+
+    first: int
+    members: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """One step. Its columns have an entry for each request, the decoding ones first."""
+
+    admissions: Sequence[Admission]
+    page_grants: Sequence[PageGrant]
+    ids: Sequence[int]
+    rows: Sequence[int]
+    counts: Sequence[int]  # the tokens to compute
+    lengths: Sequence[int]  # an upper bound on the computed tokens after the step
+    yields: Sequence[int]  # the most tokens that the step may give
+    decode_count: int
+    shared_prefixes: Sequence[SharedPrefix]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """What a plan gave, by row."""
+
+    tokens: Mapping[int, Sequence[int]]
+    embeddings: Mapping[int, Sequence[float]]

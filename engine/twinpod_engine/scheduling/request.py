@@ -1,0 +1,87 @@
+"""A submission's progress through the engine."""
+
+import time
+from array import array
+from collections.abc import Sequence
+
+from twinpod_engine.report import Ending, Outcome
+from twinpod_engine.submission import Generation, Submission
+
+
+class Request:
+    """The scheduler runs ahead of the device, so `known` and `computed` count steps in flight."""
+
+    def __init__(self, submission: Submission) -> None:
+        self.id = submission.id
+        self.task = task = submission.task
+        self.salt = submission.cache_salt
+        self.prompt_length = len(submission.prompt)
+        self.tokens = array("i", submission.prompt)  # those that the host has seen
+        self.max_length = self.prompt_length
+        if isinstance(task, Generation):
+            self.tokens.extend(task.generated)
+            self.max_length += task.max_tokens
+        self._most_inputs = max(self.prompt_length, self.max_length - 1)
+        self.known = len(self.tokens)  # at most this many exist once the steps in flight are done
+        self.computed = 0  # at most this many are in the cache by then
+
+        self.row: int | None = None
+        self.pages: list[int] = []
+        self.published = 0  # how many of those are in the radix tree
+
+        self.cached_token_count = 0
+        self.submitted_at = time.monotonic()
+        self.admitted_at: float | None = None
+        self.first_token_at: float | None = None
+
+    @property
+    def inputs(self) -> int:
+        """How many of the known tokens the model must read: all but the last of a full reply."""
+        return self.known if self.known < self._most_inputs else self._most_inputs
+
+    @property
+    def verified(self) -> int:
+        """How many tokens are computed and also seen by the host. Only those may be cached."""
+        return min(self.computed, len(self.tokens))
+
+    def expect_tokens(self) -> int:
+        """Count on the most tokens that the step just planned can yield, and give that number."""
+        if self.computed < self.known or self.known == self.max_length:
+            return 0
+        self.known += 1
+        return 1
+
+    def accept(self, tokens: Sequence[int], expected: int) -> Sequence[int]:
+        """Take what a step yielded, of up to `expected` tokens. Give those that are not surplus."""
+        if self.first_token_at is None:
+            self.first_token_at = time.monotonic()
+        if missing := expected - len(tokens):
+            self.known -= missing
+            self.computed = max(self.computed - missing, 0)
+        for count, token in enumerate(tokens, 1):
+            self.tokens.append(token)
+            if self.outcome is not None:
+                return tokens[:count]
+        return tokens
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How the request ends with the tokens that it has, once its prompt is computed."""
+        if not isinstance(self.task, Generation):
+            return Outcome.EMBEDDED
+        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.task.stop_ids:
+            return Outcome.STOP
+        return Outcome.LENGTH if len(self.tokens) == self.max_length else None
+
+    def ending(self, outcome: Outcome, embedding: Sequence[float] = ()) -> Ending:
+        now = time.monotonic()
+        admitted_at, first_token_at = self.admitted_at or now, self.first_token_at or now
+        return Ending(
+            id=self.id,
+            outcome=outcome,
+            cached_token_count=self.cached_token_count,
+            queue_seconds=admitted_at - self.submitted_at,
+            prefill_seconds=first_token_at - admitted_at,
+            decode_seconds=now - first_token_at,
+            embedding=embedding,
+        )

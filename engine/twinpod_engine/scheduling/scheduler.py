@@ -1,0 +1,217 @@
+"""Spends each step's token budget on the tokens that requests know but have not computed."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from twinpod_engine.errors import QueueFullError
+from twinpod_engine.report import Ending, Load, Outcome, Report
+from twinpod_engine.scheduling.pages import PagePool
+from twinpod_engine.scheduling.plan import Admission, PageGrant, Plan, SharedPrefix, StepResult
+from twinpod_engine.scheduling.prefixes import find_groups
+from twinpod_engine.scheduling.request import Request
+from twinpod_engine.submission import Embedding, Submission
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Policy:
+    row_count: int
+    token_budget: int
+    queue_limit: int
+    caches_prefixes: bool = True
+    # A model whose tokens also see later ones needs each prompt whole, in one step.
+    causal: bool = True
+    # Pooling that reads every token's state cannot skip a cached prefix.
+    pools_every_token: bool = False
+
+
+@dataclass(slots=True)
+class _Draft:
+    """A plan while it is being made."""
+
+    budget: int
+    counts: dict[Request, int] = field(default_factory=dict)
+    admissions: list[Admission] = field(default_factory=list)
+    page_grants: list[PageGrant] = field(default_factory=list)
+
+
+class Scheduler:
+    """Every plan must be carried out, in order, and its result committed.
+
+    That order is what lets the scheduler run ahead. A page can be shared once the step that fills
+    it is planned, and a page or row can be reused while its last step is still in flight.
+    """
+
+    def __init__(self, policy: Policy, pool: PagePool) -> None:
+        self._policy = policy
+        self._pool = pool
+        self._free_rows = list(reversed(range(policy.row_count)))
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._running: dict[int, Request] = {}  # oldest first
+        self._tokens: list[tuple[int, Sequence[int]]] = []
+        self._endings: list[Ending] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting or self._endings)
+
+    @property
+    def load(self) -> Load:
+        return Load(
+            running_count=len(self._running),
+            waiting_count=len(self._waiting),
+            used_page_count=self._pool.page_count - self._pool.available,
+            page_count=self._pool.page_count,
+        )
+
+    def add(self, submission: Submission) -> None:
+        if len(self._waiting) >= self._policy.queue_limit:
+            raise QueueFullError(f"the queue is full: {self._policy.queue_limit} requests wait")
+        self._waiting[submission.id] = Request(submission)
+
+    def cancel(self, id: int) -> None:
+        if request := self._running.get(id) or self._waiting.get(id):
+            self._end(request, request.ending(Outcome.CANCELLED))
+
+    def plan(self) -> Plan | None:
+        """Give the next step, or None if nothing can run until a result is committed."""
+        draft = _Draft(self._policy.token_budget)
+        running_count = len(self._running)
+        for request in list(self._running.values()):
+            if request.row is not None and self._grow(request, draft):
+                self._advance(request, draft)
+        if len(self._running) == running_count:  # after a preemption, nothing more fits
+            while self._waiting and self._admit(first := next(iter(self._waiting.values())), draft):
+                self._advance(first, draft)
+        return self._finish(draft) if draft.counts else None
+
+    def commit(self, plan: Plan, result: StepResult) -> None:
+        entries = zip(plan.ids, plan.rows, plan.lengths, plan.yields, strict=True)
+        for id, row, length, expected in entries:
+            request = self._running.get(id) or self._waiting.get(id)
+            if request is None:  # it ended while this step was in flight
+                continue
+            if expected:
+                self._tokens.append((id, request.accept(result.tokens[row], expected)))
+            if length >= request.prompt_length and (outcome := request.outcome):
+                self._end(request, request.ending(outcome, result.embeddings.get(row, ())))
+
+    def report(self) -> Report:
+        """Hand over what has happened since the last report."""
+        report = Report(tokens=self._tokens, endings=self._endings, load=self.load)
+        self._tokens, self._endings = [], []
+        return report
+
+    def _grow(self, request: Request, draft: _Draft) -> bool:
+        """Get the pages for its known tokens, from newer requests if none is left."""
+        missing = self._missing_pages(request, len(request.pages))
+        if missing <= 0:
+            return True
+        while self._pool.available < missing:
+            newest = next(reversed(self._running.values()))
+            self._preempt(newest)
+            if newest is request:
+                return False
+        self._grant(request, self._pool.allocate(missing), draft)
+        return True
+
+    def _admit(self, request: Request, draft: _Draft) -> bool:
+        """Give a waiting request a row, its cached prefix, and pages for the rest of its tokens."""
+        least_budget = 1 if self._policy.causal else request.known
+        awaits_a_token = request.known > len(request.tokens)
+        if draft.budget < least_budget or awaits_a_token or not self._free_rows:
+            return False
+        prefix = self._cached_prefix(request)
+        missing = self._missing_pages(request, len(prefix))
+        # Leaving a page for each running request keeps the newcomer from being preempted at once.
+        if missing + self._pool.count_idle(prefix) + len(self._running) > self._pool.available:
+            return False
+
+        self._running[request.id] = self._waiting.pop(request.id)
+        request.row = self._free_rows.pop()
+        self._pool.hold(prefix)
+        self._grant(request, prefix + self._pool.allocate(missing), draft)
+        request.published = len(prefix)
+        request.computed = len(prefix) * self._pool.page_size
+        if request.admitted_at is None:
+            request.admitted_at = time.monotonic()
+            request.cached_token_count = min(request.computed, request.prompt_length)
+        draft.admissions.append(
+            Admission(
+                row=request.row,
+                tokens=request.tokens[:],
+                prompt_length=request.prompt_length,
+                computed=request.computed,
+                task=request.task,
+            )
+        )
+        return True
+
+    def _cached_prefix(self, request: Request) -> list[int]:
+        if self._policy.pools_every_token and isinstance(request.task, Embedding):
+            return []
+        # The last input is always computed, since its state is what the request is after.
+        return self._pool.find(request.salt, request.tokens, request.inputs - 1)
+
+    def _missing_pages(self, request: Request, held: int) -> int:
+        return -(-request.inputs // self._pool.page_size) - held
+
+    def _grant(self, request: Request, pages: list[int], draft: _Draft) -> None:
+        assert request.row is not None
+        draft.page_grants.append(PageGrant(request.row, len(request.pages), pages))
+        request.pages += pages
+
+    def _advance(self, request: Request, draft: _Draft) -> None:
+        count = min(request.inputs - request.computed, draft.budget)
+        if count == 0:
+            return
+        draft.counts[request] = count
+        draft.budget -= count
+        request.computed += count
+        # Publishing now lets the very next request share these pages, instead of computing them.
+        if count > 1 and self._policy.caches_prefixes:
+            request.published = self._pool.publish(
+                request.salt, request.tokens, request.pages, request.published, request.verified
+            )
+
+    def _finish(self, draft: _Draft) -> Plan:
+        """The order is: decoding requests that share a prefix, other decoding ones, the rest."""
+        decoding = [r for r, count in draft.counts.items() if count == 1 and self._policy.causal]
+        grouped: list[Request] = []
+        shared_prefixes = []
+        for group in find_groups(decoding, self._pool.page_size):
+            shared_prefixes.append(SharedPrefix(len(grouped), len(group.requests), group.length))
+            grouped += group.requests
+        requests = dict.fromkeys([*grouped, *decoding, *draft.counts])
+        return Plan(
+            admissions=draft.admissions,
+            page_grants=draft.page_grants,
+            ids=[request.id for request in requests],
+            rows=[request.row for request in requests if request.row is not None],
+            counts=[draft.counts[request] for request in requests],
+            lengths=[request.computed for request in requests],
+            yields=[request.expect_tokens() for request in requests],
+            decode_count=len(decoding),
+            shared_prefixes=shared_prefixes,
+        )
+
+    def _preempt(self, request: Request) -> None:
+        self._release(request)
+        self._waiting[request.id] = request
+        self._waiting.move_to_end(request.id, last=False)
+
+    def _end(self, request: Request, ending: Ending) -> None:
+        self._release(request)
+        self._endings.append(ending)
+
+    def _release(self, request: Request) -> None:
+        """Every way of leaving comes through here: an ending, a cancel and a preemption."""
+        if request.row is None:
+            del self._waiting[request.id]
+            return
+        del self._running[request.id]
+        self._free_rows.append(request.row)
+        cached = request.verified if self._policy.caches_prefixes else 0
+        self._pool.retire(request.salt, request.tokens, request.pages, request.published, cached)
+        request.row, request.pages, request.published, request.computed = None, [], 0, 0

@@ -1,0 +1,152 @@
+"""Builds an engine from a checkpoint folder: load, size the cache, compile, capture."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from twinpod_engine import memory
+from twinpod_engine.engine import Engine
+from twinpod_engine.errors import StartError
+from twinpod_engine.layers.setup import ModelSetup
+from twinpod_engine.loading.safetensors import read_safetensors
+from twinpod_engine.loading.settings import Pooling, read_config, read_json, read_pooling
+from twinpod_engine.loading.weights import load_weights, randomize_weights, weights_digest
+from twinpod_engine.models.model import GenerativeModel, Model
+from twinpod_engine.models.registry import model_class
+from twinpod_engine.options import EngineOptions
+from twinpod_engine.report import Capabilities
+from twinpod_engine.running.graphs import step_sizes
+from twinpod_engine.running.layout import StepSize
+from twinpod_engine.running.runner import Runner
+from twinpod_engine.running.sequences import Sequences
+from twinpod_engine.scheduling.pages import PagePool
+from twinpod_engine.scheduling.scheduler import Policy, Scheduler
+from twinpod_kernels.kernel_set import Kernels, pytorch_kernels, triton_kernels
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(folder: Path, options: EngineOptions, kernels: Kernels | None = None) -> Engine:
+    """Raises StartError. The kernels default to Triton's on a GPU, and PyTorch's on a CPU."""
+    try:
+        with torch.inference_mode():
+            model, pooling = load_model(folder, options, kernels)
+            return _assemble(model, pooling, options)
+    except torch.OutOfMemoryError as error:
+        raise StartError(f"too little GPU memory: {'.'.join(str(error).split('.')[:5])}") from error
+
+
+def load_model(
+    folder: Path, options: EngineOptions, kernels: Kernels | None = None
+) -> tuple[Model, Pooling]:
+    settings = read_json(folder / "config.json")
+    architecture = model_class(settings.get("architectures") or ())
+    config, pooling = read_config(settings), read_pooling(folder, architecture.causal)
+    device = _choose_device(options)
+    trained_length = None if issubclass(architecture, GenerativeModel) else pooling.max_length
+    setup = ModelSetup(
+        config=config,
+        kernels=kernels or (triton_kernels() if device.type == "cuda" else pytorch_kernels()),
+        dtype=_choose_dtype(options, config, device),
+        device=device,
+        context_length=_choose_context_length(options, config, trained_length),
+    )
+    outline = architecture(replace(setup, device=torch.device("meta")))
+    memory.check_weights_fit(sum(parameter.nbytes for parameter in outline.parameters()), device)
+    model = architecture(setup)
+    if options.load_format == "dummy":
+        randomize_weights(model)
+    else:
+        load_weights(model, read_safetensors(folder))
+    return model, pooling
+
+
+def _assemble(model: Model, pooling: Pooling, options: EngineOptions) -> Engine:
+    setup, page_size = model.setup, options.block_size
+    policy = _choose_policy(model, pooling, options)
+    sequences = Sequences(policy.row_count, setup.context_length, page_size, setup.device)
+    # The largest step, then the ladder, whose sizes between them reach every kernel.
+    largest = StepSize(tokens=policy.token_budget, outputs=policy.token_budget, tiles=1, splits=0)
+    ladder = step_sizes(model.head_shape, policy.row_count, policy.token_budget)
+    if not model.causal:
+        ladder = [replace(size, tiles=1, splits=0) for size in ladder]
+
+    def rehearse_largest() -> None:
+        _warm_up(Runner(model, pooling, sequences, page_count=0), setup, [largest])
+
+    token_bytes = sum(2 * s.kv_heads * s.head_size * s.element_size for s in model.cache_shapes)
+    if page_bytes := page_size * token_bytes:
+        page_count = memory.count_pages(options, setup.device, page_bytes, rehearse_largest)
+        context_length = memory.fit_context(setup.context_length, options, page_count, page_bytes)
+        logger.info("The KV cache holds %s tokens", f"{page_count * page_size:,}")
+        if context_length < setup.context_length:
+            logger.warning("The context length is lowered to %d, to fit the cache", context_length)
+    else:  # an encoder's pages hold nothing, so it never lacks them
+        context_length = setup.context_length
+        page_count = policy.row_count * (context_length // page_size + 2)
+
+    runner = Runner(model, pooling, sequences, page_count)
+    if setup.device.type == "cuda":
+        _warm_up(runner, setup, [largest, *ladder])
+        if model.causal and not options.enforce_eager:
+            runner.forward.capture(ladder)
+    capabilities = Capabilities(
+        context_length=context_length,
+        vocabulary_size=setup.config.vocab_size,
+        embedding_size=setup.config.hidden_size,
+        generates=isinstance(model, GenerativeModel),
+    )
+    scheduler = Scheduler(policy, PagePool(page_count, page_size))
+    return Engine(scheduler, runner, capabilities, weights_digest(model))
+
+
+def _warm_up(runner: Runner, setup: ModelSetup, sizes: Sequence[StepSize]) -> None:
+    """Compile and load every kernel now, so that none is while serving."""
+    with setup.kernels.compiling():
+        for size in sizes:
+            runner.rehearse(size)
+    for size in sizes:
+        runner.rehearse(size)
+
+
+def _choose_device(options: EngineOptions) -> torch.device:
+    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartError("--device is cuda, but PyTorch finds no GPU")
+    if torch.cuda.get_device_capability() < (8, 0):
+        name = torch.cuda.get_device_name()
+        raise StartError(f"the kernels need an Ampere GPU or newer, not {name}; use --device cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _choose_dtype(options: EngineOptions, config: Any, device: torch.device) -> torch.dtype:
+    automatic = (device.type == "cuda" and config.dtype) or torch.float32
+    dtype: torch.dtype = automatic if options.dtype == "auto" else getattr(torch, options.dtype)
+    return dtype
+
+
+def _choose_context_length(options: EngineOptions, config: Any, trained_length: int | None) -> int:
+    longest: int = config.max_position_embeddings
+    if (options.max_model_len or 0) > longest:
+        raise StartError(
+            f"--max-model-len is {options.max_model_len}, but the model has {longest} positions"
+        )
+    return options.max_model_len or min(longest, trained_length or longest)
+
+
+def _choose_policy(model: Model, pooling: Pooling, options: EngineOptions) -> Policy:
+    on_gpu = model.setup.device.type == "cuda"
+    budget = options.max_num_batched_tokens or (8192 if on_gpu else 512)
+    return Policy(
+        row_count=options.max_num_seqs or (512 if on_gpu else 64),
+        token_budget=budget if model.causal else max(budget, model.setup.context_length),
+        queue_limit=options.max_queued_requests,
+        caches_prefixes=options.enable_prefix_caching and model.causal,
+        causal=model.causal,
+        pools_every_token=pooling.mode != "lasttoken",
+    )

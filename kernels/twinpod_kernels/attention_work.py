@@ -1,0 +1,127 @@
+"""Cuts a step's attention into work items on the host, so that one CUDA graph serves any step.
+
+A *tile* is a run of tokens that read the same keys, and fills the tensor cores: part of a prompt,
+or decoding requests over the prefix that they share. A *split* is one decoding token over one part
+of its own keys. Where several items serve one token, each leaves a *partial* result, and the
+token's last split to finish merges them. An item of zeros is padding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# first token, token count, first key, end of keys, first partial, partials between two tokens
+TILE_FIELDS = 6
+# token, part, part count, first key, first shared partial, shared partial count
+SPLIT_FIELDS = 6
+
+_FEWEST_KEYS = 256  # a shorter part costs more to merge than it saves
+_PROGRAMS = 256  # enough to fill a large GPU
+
+
+@dataclass(frozen=True, slots=True)
+class HeadShape:
+    heads: int
+    kv_heads: int
+    head_size: int
+    element_size: int
+
+    @property
+    def group(self) -> int:
+        """The query heads that read one KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def tile_rows(self) -> int:
+        """The query vectors in a tile: a power of two, and fewer when they are large."""
+        rows = 128 if self.head_size * self.element_size <= 256 else 32
+        return max(rows, 1 << (self.group - 1).bit_length())
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.tile_rows // self.group
+
+    @property
+    def spare_splits(self) -> int:
+        """How many more splits than decoding tokens a step can have."""
+        return max(_PROGRAMS // self.kv_heads, 1)
+
+    @property
+    def shared_tiles(self) -> int:
+        """Shared prefixes are cut into parts until they make this many tiles."""
+        return max(self.spare_splits // 2, 1)
+
+    def partial_count(self, split_count: int) -> int:
+        """Shared partials come first, and the last `split_count` belong to the splits."""
+        return 2 * split_count + self.shared_tiles * self.tile_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionWork:
+    tiles: NDArray[np.int32]
+    splits: NDArray[np.int32]
+
+
+def divide_attention(
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    decode_count: int,
+    shared_prefixes: Sequence[tuple[int, int, int]],
+    shape: HeadShape,
+) -> AttentionWork:
+    """Request i has `counts[i]` tokens in the step, and `lengths[i]` in all, or fewer.
+
+    The first `decode_count` requests have one token each. A shared prefix is (first request,
+    request count, length), among those. Long items come first, and short ones fill the last gaps.
+    """
+    shared = np.zeros((decode_count, 3), np.int32)  # first key, first partial, partial count
+    tiles = _shared_tiles(shared_prefixes, shape, shared)
+    token = decode_count
+    for count, length in zip(counts[decode_count:], lengths[decode_count:], strict=True):
+        for start in range(0, count, shape.tile_tokens):
+            tiles.append((token + start, min(shape.tile_tokens, count - start), 0, length, 0, 0))
+        token += count
+    return AttentionWork(
+        tiles=np.array(tiles[::-1], np.int32).reshape(-1, TILE_FIELDS),
+        splits=_splits(np.array(lengths[:decode_count], np.int64), shared, shape),
+    )
+
+
+def _shared_tiles(
+    prefixes: Sequence[tuple[int, int, int]], shape: HeadShape, shared: NDArray[np.int32]
+) -> list[tuple[int, ...]]:
+    """Also notes in `shared`, for each token, what the tiles cover and where their partials go."""
+    tiles: list[tuple[int, ...]] = []
+    uncut = sum(-(-count // shape.tile_tokens) for _, count, _ in prefixes)
+    partial = 0
+    for first, count, length in prefixes:
+        parts = max(min(shape.shared_tiles // uncut, length // _FEWEST_KEYS), 1)
+        members = shared[first : first + count]
+        members[:] = (length, partial, parts)
+        members[:, 1] += np.arange(count, dtype=np.int32) * parts
+        for start in range(0, count, shape.tile_tokens):
+            tokens = (first + start, min(shape.tile_tokens, count - start))
+            for part in range(parts):
+                keys = (length * part // parts, length * (part + 1) // parts)
+                tiles.append((*tokens, *keys, partial + start * parts + part, parts))
+        partial += count * parts
+    return tiles
+
+
+def _splits(
+    lengths: NDArray[np.int64], shared: NDArray[np.int32], shape: HeadShape
+) -> NDArray[np.int32]:
+    keys = lengths - shared[:, 0]
+    part_keys = max(-(-int(keys.sum()) // shape.spare_splits), _FEWEST_KEYS)
+    parts = np.maximum(keys // part_keys, 1)
+    order = np.argsort(-keys // parts, kind="stable")
+    parts = parts[order]
+    tokens = order.repeat(parts)
+    splits = np.empty((len(tokens), SPLIT_FIELDS), np.int32)
+    splits[:, 0] = tokens
+    splits[:, 1] = np.arange(len(tokens)) - (parts.cumsum() - parts).repeat(parts)
+    splits[:, 2] = parts.repeat(parts)
+    splits[:, 3:] = shared[tokens]
+    return splits

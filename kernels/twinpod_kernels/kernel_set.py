@@ -1,0 +1,55 @@
+"""The operations that models are made of, in either of their two forms."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from twinpod_kernels import attention, linear, norm, sampling
+from twinpod_kernels.batch import Batch
+from twinpod_kernels.epilogue import Epilogue
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    """Each operation is documented at its PyTorch form."""
+
+    normalize: Callable[[Tensor, norm.Norm, Tensor | None], Tensor]
+    linear: Callable[[Tensor, linear.Weights, norm.Norm | None, Epilogue | None], Tensor]
+    attend_to_cache: Callable[[Tensor, Tensor, Batch, int | None], Tensor]
+    attend_both_ways: Callable[[Tensor, Tensor, Tensor, Batch], Tensor]
+    sample: Callable[[Tensor, Tensor, Tensor], Tensor]
+    # Inside this context, calls compile what they need, all at once, and may return garbage.
+    compiling: Callable[[], AbstractContextManager[object]]
+
+
+def pytorch_kernels() -> Kernels:
+    return Kernels(
+        normalize=norm.normalize,
+        linear=linear.linear,
+        attend_to_cache=attention.attend_to_cache,
+        attend_both_ways=attention.attend_both_ways,
+        sample=sampling.sample,
+        compiling=nullcontext,
+    )
+
+
+def triton_kernels() -> Kernels:
+    # Imported here, so that a machine without triton can run the PyTorch forms.
+    from twinpod_kernels import (
+        attention_triton,
+        launch_triton,
+        linear_triton,
+        norm_triton,
+        sampling_triton,
+    )
+
+    return Kernels(
+        normalize=norm_triton.normalize,
+        linear=linear_triton.linear,
+        attend_to_cache=attention_triton.attend_to_cache,
+        attend_both_ways=attention_triton.attend_both_ways,
+        sample=sampling_triton.sample,
+        compiling=launch_triton.compiling,
+    )

@@ -1,0 +1,94 @@
+"""How every Triton kernel is launched, chained to the one before, and compiled ahead of use."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may have
+    chains_launches: bool  # programmatic dependent launch, from Hopper on
+
+
+@cache
+def current_gpu() -> Gpu:
+    if triton.knobs.runtime.interpret:
+        return Gpu(multiprocessors=132, shared_bytes=227 * 1024, chains_launches=False)
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return Gpu(
+        multiprocessors=properties["multiprocessor_count"],
+        shared_bytes=properties["max_shared_mem"],
+        chains_launches=driver.get_current_target().arch >= 90,
+    )
+
+
+def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """The kernel may start before the one in front has ended: see `await_inputs`."""
+    compiled = _compiled.get()
+    options["launch_pdl"] = current_gpu().chains_launches
+    result = kernel.run(*args, grid=grid, warmup=compiled is not None, **options)
+    if compiled is not None:
+        compiled.append(result)
+
+
+@contextmanager
+def compiling() -> Iterator[list[Any]]:
+    """Compile the kernels launched inside, on all cores, instead of running them."""
+    compiled: list[Any] = []
+    token = _compiled.set(compiled)
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+            yield compiled
+    finally:
+        _compiled.reset(token)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Wait for the kernel in front to end, and let the one behind start.
+
+    Before this call a program may read only weights and the Batch, and write nothing. At least
+    one program of every kernel must make it, or the kernel behind could overtake the one in front.
+    """
+    if tl.target_info.cuda_capability_geq(9, 0):
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start reading these cache lines into L2, on a GPU where a kernel can start early."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+        )
+
+
+@cache
+def arrival_counters(device: torch.device) -> torch.Tensor:
+    """Counters for `arrives_last`. They are zero between kernels, so all kernels share them."""
+    return torch.zeros(1 << 20, dtype=torch.int32, device=device)
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """Publish this program's stores. True in the last of `expected` programs to do so."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == expected - 1
+    tl.store(counter, 0, mask=last)
+    return last

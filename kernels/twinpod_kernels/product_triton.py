@@ -1,0 +1,178 @@
+"""The product of a few tokens with a weight matrix, with the norm and the epilogue fused in.
+
+Its time is the time to read the weights, so it starts on them while the kernel before still runs.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from twinpod_kernels.epilogue import Epilogue
+from twinpod_kernels.epilogue_triton import left_column, sink_for
+from twinpod_kernels.launch_triton import (
+    arrival_counters,
+    arrives_last,
+    await_inputs,
+    launch,
+    prefetch,
+)
+from twinpod_kernels.linear import Weights
+from twinpod_kernels.norm import Norm
+from twinpod_kernels.product_tiles import Tile
+
+
+def fused_product(
+    x: Tensor, weights: Weights, norm: Norm | None, epilogue: Epilogue | None, tile: Tile
+) -> Tensor:
+    outputs, inputs = weights.matrix.shape
+    sink = sink_for(epilogue, x, outputs)
+    grid = (triton.cdiv(outputs, tile.outputs), tile.splits)
+    partials = None
+    if tile.splits > 1:
+        partials = x.new_empty(*grid, tile.outputs, tile.tokens, dtype=torch.float32)
+    launch(
+        _fused_product,
+        grid,
+        x,
+        len(x),
+        weights.matrix,
+        weights.bias,
+        None if norm is None else (norm.weight, norm.epsilon),
+        partials,
+        arrival_counters(x.device),
+        sink.target,
+        STORE=sink.store,
+        SPAN=sink.span,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        BLOCK_TOKENS=tile.tokens,
+        BLOCK_OUTPUTS=tile.outputs,
+        BLOCK_INPUTS=tile.inputs,
+        SPLITS=tile.splits,
+        PREFETCH=tile.prefetch,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return sink.out
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _fused_product(
+    x: tl.tensor,
+    token_count: tl.tensor,
+    matrix: tl.tensor,
+    bias: tl.tensor | None,
+    norm: Any,
+    partials: tl.tensor | None,
+    counters: tl.tensor,
+    target: Any,
+    STORE: tl.constexpr,
+    SPAN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+) -> None:
+    """One program computes a few pairs of output columns for all tokens, over its split of the
+    inputs. The last program of a tile to finish sums the splits and runs the epilogue."""
+    block, split = tl.program_id(0), tl.program_id(1)
+    lanes = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)  # left, right, left, right...
+    outputs = tl.minimum(left_column(lanes // 2, SPAN) + lanes % 2 * SPAN, OUTPUTS - 1)
+    rows = matrix + outputs[:, None].to(tl.int64) * INPUTS
+    tokens = tl.arange(0, BLOCK_TOKENS)
+
+    if BLOCK_TOKENS == 1:
+        total = _times_vector(rows, x, norm, INPUTS, BLOCK_INPUTS)
+    else:
+        vectors = x + tl.minimum(tokens, token_count - 1)[None, :] * INPUTS
+        total = _times_matrix(rows, vectors, norm, split, INPUTS, BLOCK_INPUTS, SPLITS, PREFETCH)
+
+    if partials is not None:
+        SIZE: tl.constexpr = BLOCK_OUTPUTS * BLOCK_TOKENS
+        places = tl.arange(0, BLOCK_OUTPUTS)[:, None] * BLOCK_TOKENS + tokens[None, :]
+        shares = partials + block * SPLITS * SIZE + places
+        tl.store(shares + split * SIZE, total)
+        if not arrives_last(counters + block, SPLITS):
+            return
+        total = tl.load(shares, cache_modifier=".cg")
+        for other in tl.static_range(1, SPLITS):
+            total += tl.load(shares + other * SIZE, cache_modifier=".cg")
+
+    if bias is not None:
+        total += tl.load(bias + outputs)[:, None]
+    PAIRS: tl.constexpr = BLOCK_OUTPUTS // 2
+    left, right = tl.split(tl.reshape(tl.trans(total), (BLOCK_TOKENS, PAIRS, 2)))
+    columns = left_column(block * PAIRS + tl.arange(0, PAIRS), SPAN)[None, :]
+    live = tokens[:, None] < token_count
+    STORE(target, tokens[:, None], live, columns, left, right, OUTPUTS, SPAN)
+
+
+@triton.jit
+def _times_vector(
+    rows: tl.tensor, x: tl.tensor, norm: Any, INPUTS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Give [outputs, 1], without tensor cores. Each weight tile is asked for a turn ahead."""
+    inputs = tl.arange(0, BLOCK)[None, :]
+    ahead = tl.load(rows + inputs, inputs < INPUTS, 0.0, eviction_policy="evict_first")
+    total = tl.zeros(ahead.shape, tl.float32)
+    squares = tl.zeros(inputs.shape, tl.float32)
+
+    await_inputs()
+    for start in tl.static_range(0, INPUTS, BLOCK):
+        weights, here = ahead, start + inputs
+        if start + BLOCK < INPUTS:
+            after = here + BLOCK
+            ahead = tl.load(rows + after, after < INPUTS, 0.0, eviction_policy="evict_first")
+        values = tl.load(x + here, here < INPUTS, 0.0).to(tl.float32)
+        if norm is not None:
+            squares += values * values
+            values *= tl.load(norm[0] + here, here < INPUTS, 0.0)
+        total += weights * values
+
+    total = tl.sum(total, 1, keep_dims=True)
+    if norm is not None:
+        total *= tl.rsqrt(tl.sum(squares) / INPUTS + norm[1])
+    return total
+
+
+@triton.jit
+def _times_matrix(
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    norm: Any,
+    split: tl.tensor,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+) -> tl.tensor:
+    """Give [outputs, tokens]. The weights are the left operand, the one that must be tall."""
+    SHARE: tl.constexpr = triton.cdiv(INPUTS, SPLITS * BLOCK) * BLOCK
+    EVEN: tl.constexpr = SHARE * SPLITS == INPUTS
+    if PREFETCH > 0:
+        lines = split * SHARE + tl.arange(0, PREFETCH // 64) * 64
+        prefetch(rows + tl.minimum(lines, INPUTS - 1)[None, :])
+    total = tl.zeros((rows.shape[0], vectors.shape[1]), tl.float32)
+    squares = tl.zeros((BLOCK, vectors.shape[1]), tl.float32)
+
+    await_inputs()
+    for start in range(0, SHARE, BLOCK):
+        inputs = split * SHARE + start + tl.arange(0, BLOCK)
+        inside = (inputs < INPUTS) | EVEN
+        weights = tl.load(
+            rows + inputs[None, :], inside[None, :], 0.0, eviction_policy="evict_first"
+        )
+        values = tl.load(vectors + inputs[:, None], inside[:, None], 0.0)
+        if norm is not None:
+            squares += values.to(tl.float32) * values.to(tl.float32)
+            weights *= tl.load(norm[0] + inputs[None, :], inside[None, :], 0.0)
+        total = tl.dot(weights, values, total, input_precision="ieee")
+    if norm is not None:
+        total *= tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / INPUTS + norm[1])
+    return total
