@@ -1,1 +1,6 @@
-"""The client of a Twinpod server."""
+"""The client of a Twinpod server. Its messages are in `twinpod.v1`."""
+
+from twinpod.async_client import AsyncClient
+from twinpod.client import Client
+
+__all__ = ["AsyncClient", "Client"]

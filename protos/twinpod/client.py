@@ -1,0 +1,111 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from twinpod import shorthand
+from twinpod.shorthand import PromptLike
+from twinpod.transport import DEFAULT_ADDRESS, channel_options
+from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from twinpod.v1.embed_pb2_grpc import EmbedServiceStub
+from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
+from twinpod.v1.generate_pb2_grpc import GenerateServiceStub
+from twinpod.v1.model_pb2 import ListModelsRequest, ListModelsResponse
+from twinpod.v1.model_pb2_grpc import ModelServiceStub
+from twinpod.v1.tokenize_pb2 import (
+    DetokenizeRequest,
+    DetokenizeResponse,
+    TokenizeRequest,
+    TokenizeResponse,
+)
+from twinpod.v1.tokenize_pb2_grpc import TokenizeServiceStub
+
+
+class Client:
+    """Calls a tokenizer pod. Threads may share one.
+
+        with Client() as client:
+            chat = [{"role": "user", "content": "Hi"}]
+            for part in client.generate(chat, max_tokens=32, sampling={"temperature": 0}):
+                print(part.text, end="")
+
+    A prompt is a text, a list of ids, a chat or a `Prompt`. Further keywords are the fields of the
+    request, which can also be given whole. A call that fails raises `grpc.RpcError`.
+
+    A pod's workers split connections, not calls: open several `connections` to use them all.
+    """
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, connections: int = 1) -> None:
+        if connections < 1:
+            raise ValueError(f"connections is {connections}; it must be at least 1")
+        self._channels = [
+            grpc.insecure_channel(address, channel_options()) for _ in range(connections)
+        ]
+        self._generators = itertools.cycle([GenerateServiceStub(c) for c in self._channels])
+        self._embedders = itertools.cycle([EmbedServiceStub(c) for c in self._channels])
+        self._tokenizers = itertools.cycle([TokenizeServiceStub(c) for c in self._channels])
+
+    def generate(
+        self, prompt: PromptLike | GenerateRequest, *, timeout: float | None = None, **fields: Any
+    ) -> grpc._CallIterator[GenerateResponse]:
+        """Return an iterator of the reply's parts. Its `cancel()` stops the work."""
+        request = shorthand.generate_request(prompt, fields)
+        return next(self._generators).Generate(request, timeout=timeout)
+
+    def embed(
+        self,
+        inputs: str | Sequence[PromptLike] | EmbedRequest,
+        *,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> EmbedResponse:
+        request = shorthand.embed_request(inputs, fields)
+        return next(self._embedders).Embed(request, timeout=timeout)
+
+    def tokenize(
+        self, prompt: PromptLike | TokenizeRequest, *, timeout: float | None = None, **fields: Any
+    ) -> TokenizeResponse:
+        request = shorthand.tokenize_request(prompt, fields)
+        return next(self._tokenizers).Tokenize(request, timeout=timeout)
+
+    def detokenize(
+        self, ids: Sequence[int] | DetokenizeRequest, *, timeout: float | None = None, **fields: Any
+    ) -> DetokenizeResponse:
+        request = shorthand.detokenize_request(ids, fields)
+        return next(self._tokenizers).Detokenize(request, timeout=timeout)
+
+    def list_models(self, *, timeout: float | None = None, **fields: Any) -> ListModelsResponse:
+        stub = ModelServiceStub(self._channels[0])
+        return stub.ListModels(ListModelsRequest(**fields), timeout=timeout)
+
+    def wait_until_ready(self, *, timeout: float | None = None) -> None:
+        """Wait until each connection has found the server SERVING. It need not have started yet."""
+        watches = [
+            HealthStub(channel).Watch(  # type: ignore[attr-defined]
+                HealthCheckRequest(), timeout=timeout, wait_for_ready=True
+            )
+            for channel in self._channels
+        ]
+        for watch in watches:
+            for update in watch:
+                if update.status == HealthCheckResponse.SERVING:
+                    break
+            watch.cancel()
+
+    def close(self) -> None:
+        """Cancel the calls in flight and drop the connections."""
+        for channel in self._channels:
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,3 @@
+from twinpod_services.cli import main
+
+main()

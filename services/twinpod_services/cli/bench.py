@@ -1,0 +1,166 @@
+"""`twinpod bench`: a closed loop of clients, each of which calls again when its reply ends."""
+
+import asyncio
+import gc
+import json
+import multiprocessing
+import random
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from threading import Barrier
+
+import grpc
+import uvloop
+
+from twinpod import AsyncClient
+from twinpod_services.cli.call_failures import describe_failure
+from twinpod_services.errors import FatalError
+
+# Each is one token in the common vocabularies.
+_WORDS = ("apple", "bridge", "cloud", "door", "field", "glass", "house", "light", "music", "paper")
+_PERCENTILES = (50, 90, 99)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Workload:
+    address: str
+    model: str
+    concurrency: int
+    requests: int
+    prompt_words: int
+    reply_tokens: int
+    temperature: float
+    top_p: float
+    connections: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Sample:
+    """One call. Its times are on the monotonic clock, which processes share."""
+
+    sent_at: float
+    first_token_at: float
+    finished_at: float
+    prompt_tokens: int
+    reply_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Figures:
+    concurrency: int
+    requests: int
+    seconds: float
+    prompt_tokens: int
+    reply_tokens: int
+    tokens_per_s: float
+    first_token_ms: dict[str, float]
+    # Over calls, of each one's mean time between tokens.
+    per_token_ms: dict[str, float]
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def as_table(self) -> str:
+        def row(label: str, cells: Sequence[str]) -> str:
+            return f"{label:<18}" + "".join(f"{cell:>10}" for cell in cells)
+
+        return "\n".join(
+            [
+                f"{self.requests} calls, {self.concurrency} at a time, in {self.seconds:.2f} s: "
+                f"{self.prompt_tokens:,} tokens in, {self.reply_tokens:,} out",
+                row("tokens/s", [f"{self.tokens_per_s:,.1f}"]),
+                row("", list(self.first_token_ms)),
+                row("first token (ms)", [f"{ms:.2f}" for ms in self.first_token_ms.values()]),
+                row("per token (ms)", [f"{ms:.2f}" for ms in self.per_token_ms.values()]),
+            ]
+        )
+
+
+def measure(workload: Workload, processes: int) -> Figures:
+    concurrency = min(workload.concurrency, workload.requests)
+    processes = min(processes, concurrency)
+    shares = [
+        replace(
+            workload,
+            concurrency=len(range(index, concurrency, processes)),
+            requests=len(range(index, workload.requests, processes)),
+        )
+        for index in range(processes)
+    ]
+    samples = _run_share(shares[0], Barrier(1)) if processes == 1 else _run_in_processes(shares)
+
+    seconds = max(s.finished_at for s in samples) - min(s.sent_at for s in samples)
+    reply_tokens = sum(s.reply_tokens for s in samples)
+    return Figures(
+        concurrency=concurrency,
+        requests=len(samples),
+        seconds=round(seconds, 3),
+        prompt_tokens=sum(s.prompt_tokens for s in samples),
+        reply_tokens=reply_tokens,
+        tokens_per_s=round(reply_tokens / seconds, 1),
+        first_token_ms=_percentiles_ms([s.first_token_at - s.sent_at for s in samples]),
+        per_token_ms=_percentiles_ms(
+            [(s.finished_at - s.first_token_at) / max(s.reply_tokens - 1, 1) for s in samples]
+        ),
+    )
+
+
+def _percentiles_ms(seconds: Sequence[float]) -> dict[str, float]:
+    ordered = sorted(seconds)
+    return {f"p{p}": round(1e3 * ordered[len(ordered) * p // 100], 2) for p in _PERCENTILES}
+
+
+def _run_in_processes(shares: Sequence[Workload]) -> list[_Sample]:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(shares), context) as pool:
+        start = manager.Barrier(len(shares))
+        results = pool.map(_run_share, shares, [start] * len(shares))
+        return [sample for result in results for sample in result]
+
+
+def _run_share(workload: Workload, start: Barrier) -> list[_Sample]:
+    gc.freeze()
+    start.wait()  # Processes come up at different times, which is no fault of the server's.
+    try:
+        return uvloop.run(_run_clients(workload))
+    except grpc.RpcError as error:
+        raise FatalError(describe_failure(error, workload.address)) from None
+
+
+async def _run_clients(workload: Workload) -> list[_Sample]:
+    calls = iter(range(workload.requests))
+    connections = min(workload.connections, workload.concurrency)
+    async with AsyncClient(workload.address, connections=connections) as client:
+        for _ in range(connections):
+            await client.tokenize("warm", model=workload.model)  # Connecting is not measured.
+
+        async def call_in_turn() -> list[_Sample]:
+            return [await _call(client, workload) for _ in calls]
+
+        results = await asyncio.gather(*(call_in_turn() for _ in range(workload.concurrency)))
+    return [sample for result in results for sample in result]
+
+
+async def _call(client: AsyncClient, workload: Workload) -> _Sample:
+    words = " ".join(random.choices(_WORDS, k=workload.prompt_words))
+    sent_at = time.monotonic()
+    first_token_at = None
+    async for part in client.generate(
+        [{"role": "user", "content": words}],
+        model=workload.model,
+        max_tokens=workload.reply_tokens,
+        ignore_eos=True,
+        sampling={"temperature": workload.temperature, "top_p": workload.top_p},
+    ):
+        first_token_at = first_token_at or time.monotonic()
+        last = part
+    assert first_token_at is not None
+    return _Sample(
+        sent_at,
+        first_token_at,
+        time.monotonic(),
+        last.usage.prompt_token_count,
+        last.usage.completion_token_count,
+    )

@@ -1,0 +1,69 @@
+"""`twinpod chat`: a conversation in a terminal, or from a pipe."""
+
+import io
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import grpc
+
+from twinpod import Client
+from twinpod_services.cli.call_failures import describe_failure
+from twinpod_services.errors import FatalError
+
+# A model can emit these, and a terminal would obey them. Tab and newline are not among them.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def converse(address: str, system: str | None, fields: Mapping[str, Any]) -> None:
+    """In a terminal, a turn that fails or is interrupted does not end the conversation."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    interactive = sys.stdin.isatty()
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    with Client(address) as client:
+        for line in _read_turns(interactive):
+            turn = {"role": "user", "content": line}
+            try:
+                reply = _stream_reply(client, [*messages, turn], fields)
+            except grpc.RpcError as error:
+                if not interactive:
+                    raise FatalError(describe_failure(error, address)) from error
+                print(describe_failure(error, address), file=sys.stderr)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+            else:
+                messages += [turn, {"role": "assistant", "content": reply}]
+
+
+def _read_turns(interactive: bool) -> Iterator[str]:
+    if interactive:
+        import readline  # noqa: F401  (importing it gives input() editing and history)
+
+        print("Ctrl-C stops a reply. Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except EOFError:
+            return
+        if line:
+            yield line
+
+
+def _stream_reply(
+    client: Client, messages: Sequence[Mapping[str, str]], fields: Mapping[str, Any]
+) -> str:
+    parts = client.generate(messages, **fields)
+    texts = []
+    try:
+        for part in parts:
+            texts.append(part.text)
+            print(_CONTROL_CHARACTERS.sub("", part.text), end="", flush=True)
+    finally:
+        parts.cancel()
+        if texts:
+            print(flush=True)
+    return "".join(texts)

@@ -1,0 +1,173 @@
+"""The subcommands and their flags."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from twinpod_engine.options import EngineOptions
+from twinpod_services.cli.flags import (
+    Address,
+    Host,
+    Model,
+    ModelFlags,
+    ModelName,
+    OptionalModel,
+    PortNumber,
+    Workers,
+    with_flag_groups,
+)
+from twinpod_services.errors import FATAL_ERRORS
+
+_LOOPBACK = "127.0.0.1"
+_PUBLIC_PORT = 50051
+_ENGINE_PORT = 50052
+_ADDRESS = f"{_LOOPBACK}:{_PUBLIC_PORT}"
+
+app = typer.Typer(
+    help="Serve language models over gRPC, from tokenizer pods and engine pods.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # Its tables cut long flags short.
+    pretty_exceptions_enable=False,  # They can print local variables, prompts among them.
+)
+_command = app.command(context_settings={"auto_envvar_prefix": "TWINPOD"})
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # It remarks on each connection that closes.
+    try:
+        app(prog_name="twinpod")
+    except FATAL_ERRORS as error:
+        sys.exit(f"twinpod: {error}")
+
+
+@_command
+@with_flag_groups
+def serve(
+    model: Model,
+    *,
+    host: Host = _LOOPBACK,
+    port: PortNumber = _PUBLIC_PORT,
+    workers: Workers = 1,
+    flags: ModelFlags,
+    options: EngineOptions,
+) -> None:
+    """Run both pods on this machine, as separate processes."""
+    from twinpod_services.cli.launch import Launch
+
+    Launch(host, port, workers).both_pods(model, flags, options)
+
+
+@_command
+@with_flag_groups
+def engine(
+    model: Model,
+    *,
+    host: Host = _LOOPBACK,
+    port: PortNumber = _ENGINE_PORT,
+    flags: ModelFlags,
+    options: EngineOptions,
+) -> None:
+    """Run an engine pod, which tokenizer pods link to."""
+    from twinpod_services.cli.launch import Launch
+
+    Launch(host, port).engine_pod(model, flags, options)
+
+
+@_command
+@with_flag_groups
+def tokenizer(
+    model: OptionalModel = None,
+    *,
+    engine: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="An engine pod; repeat it for several. With none, the pod only tokenizes.",
+        ),
+    ] = None,
+    host: Host = _LOOPBACK,
+    port: PortNumber = _PUBLIC_PORT,
+    workers: Workers = 1,
+    flags: ModelFlags,
+) -> None:
+    """Run a tokenizer pod, which clients call."""
+    from twinpod_services.cli.launch import Launch
+
+    Launch(host, port, workers).tokenizer_pod(model, flags, engine or [])
+
+
+@_command
+def chat(
+    address: Address = _ADDRESS,
+    model: ModelName = "",
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Defaults to the model's.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Fixes the draws.")] = None,
+) -> None:
+    """Talk to a server. Each line of input is a turn."""
+    from twinpod_services.cli.chat import converse
+
+    sampling = {"temperature": temperature, "seed": seed}
+    converse(address, system, {"model": model, "max_tokens": max_tokens, "sampling": sampling})
+
+
+@_command
+def bench(
+    address: Address = _ADDRESS,
+    model: ModelName = "",
+    concurrency: Annotated[int, typer.Option(min=1, help="Calls in flight at once.")] = 16,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="Calls in all. Defaults to four for each in flight.")
+    ] = None,
+    prompt_words: Annotated[int, typer.Option(min=1, help="Random words in a prompt.")] = 500,
+    reply_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a reply.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="1 keeps every token.")] = 1.0,
+    processes: Annotated[int, typer.Option(min=1, help="Processes that share the calls.")] = 1,
+    connections: Annotated[int, typer.Option(min=1, help="Connections from each process.")] = 8,
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="TWINPOD_JSON", help="Print one line of JSON.")
+    ] = False,
+) -> None:
+    """Load a server with streaming chats, and report its throughput and latency."""
+    from twinpod_services.cli.bench import Workload, measure
+
+    workload = Workload(
+        address=address,
+        model=model,
+        concurrency=concurrency,
+        requests=requests or 4 * concurrency,
+        prompt_words=prompt_words,
+        reply_tokens=reply_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        connections=connections,
+    )
+    figures = measure(workload, processes)
+    print(figures.as_json() if as_json else figures.as_table())
+
+
+@_command
+def models() -> None:
+    """List the architectures that the engine runs."""
+    from twinpod_engine.models.registry import architectures
+
+    print(*architectures(), sep="\n")
+
+
+@_command
+def health(
+    address: Address = _ADDRESS,
+    service: Annotated[str, typer.Option(help="One service, instead of the whole pod.")] = "",
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for an answer.")] = 5.0,
+) -> None:
+    """Print a pod's health, and exit with 0 only if it is SERVING."""
+    from twinpod_services.cli.health import check_health
+
+    status = check_health(address, service, timeout)
+    print(status)
+    raise typer.Exit(0 if status == "SERVING" else 1)

@@ -1,0 +1,117 @@
+"""The flags that several commands share, each declared once."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from twinpod_engine.options import EngineOptions
+from twinpod_tokenizers.bundle import TokenizerMode
+
+_MODEL_HELP = "A Hugging Face Hub name, or a folder."
+Model = Annotated[str, typer.Argument(envvar="TWINPOD_MODEL", metavar="MODEL", help=_MODEL_HELP)]
+OptionalModel = Annotated[
+    str | None,
+    typer.Argument(
+        envvar="TWINPOD_MODEL",
+        metavar="[MODEL]",
+        help=f"{_MODEL_HELP} Left out, it is learnt from the engine.",
+    ),
+]
+Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")]
+PortNumber = Annotated[
+    int, typer.Option(min=0, max=65535, help="The gRPC port; 0 picks a free one.")
+]
+Workers = Annotated[int, typer.Option(min=1, help="Tokenizer processes, all on the one port.")]
+
+Address = Annotated[
+    str, typer.Argument(envvar="TWINPOD_ADDRESS", metavar="[ADDRESS]", help="The pod's HOST:PORT.")
+]
+ModelName = Annotated[str, typer.Option(help="The model to call, if not the only one.")]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelFlags:
+    served_model_name: str | None = None
+    tokenizer_mode: TokenizerMode = "auto"
+    chat_template: str | None = None
+    download_dir: Path | None = None
+
+
+# For each field of a group: its help, and any bounds. Its type and default are the field's own.
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "served_model_name": ("The name that requests use. Defaults to MODEL.", {}),
+    "tokenizer_mode": ("mistral_common's files, Hugging Face's, or the first that is there.", {}),
+    "chat_template": ("A Jinja file, or the template itself, to replace the model's.", {}),
+    "download_dir": ("Where models are cached. Defaults to the Hugging Face cache.", {}),
+    "device": ("auto takes a GPU if there is one.", {}),
+    "dtype": ("auto is the checkpoint's on a GPU, and float32 on a CPU.", {}),
+    "load_format": ("dummy makes random weights, and downloads none.", {}),
+    "max_model_len": (
+        "The context length. Defaults to the model's, lowered to what the KV cache holds.",
+        {"min": 1},
+    ),
+    "max_num_seqs": ("The most requests in a step: 512 on a GPU, 64 on a CPU.", {"min": 1}),
+    "max_num_batched_tokens": (
+        "The most tokens in a step: 8,192 on a GPU, 512 on a CPU.",
+        {"min": 1},
+    ),
+    "max_queued_requests": ("The most requests that may wait. More are refused.", {"min": 1}),
+    "gpu_memory_utilization": (
+        "The share of the GPU's memory for weights, activations and the KV cache.",
+        {"min": 0, "max": 1},
+    ),
+    "cpu_kv_cache_gb": ("The KV cache's size on a CPU, in GiB.", {"min": 0}),
+    "num_gpu_blocks_override": (
+        "The KV cache's size in pages, instead of what the memory allows.",
+        {"min": 1},
+    ),
+    "block_size": ("The tokens in a page: a power of two.", {"min": 1}),
+    "enable_prefix_caching": ("Reuse the KV cache of prompts that begin alike.", {}),
+    "enforce_eager": ("Launch every kernel from Python, without CUDA graphs.", {}),
+}
+_PANELS = {ModelFlags: "Model", EngineOptions: "Engine"}
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer a flag for each field of the command's dataclass parameters."""
+    signature = inspect.signature(command)
+    groups: dict[str, Any] = {}
+    parameters = []
+    for name, parameter in signature.parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += _flags_of(parameter.annotation)
+        else:
+            parameters.append(parameter)
+
+    @wraps(command)
+    def gathered(**arguments: Any) -> None:
+        for name, group in groups.items():
+            settings = {field.name: arguments.pop(field.name) for field in fields(group)}
+            arguments[name] = group(**settings)
+        command(**arguments)
+
+    gathered.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered
+
+
+def _flags_of(group: Any) -> list[inspect.Parameter]:
+    flags = []
+    for field in fields(group):
+        help, bounds = _FLAGS[field.name]
+        option = typer.Option(help=help, rich_help_panel=_PANELS[group], **bounds)
+        flags.append(
+            inspect.Parameter(
+                field.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=field.default,
+                annotation=Annotated[field.type, option],
+            )
+        )
+    return flags

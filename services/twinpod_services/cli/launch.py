@@ -1,0 +1,111 @@
+"""What `serve`, `engine` and `tokenizer` do: check what is quick, fetch the model, run the pods."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from twinpod_engine.checkpoint_files import checkpoint_file_names
+from twinpod_engine.options import EngineOptions, LoadFormat
+from twinpod_services.cli.flags import ModelFlags
+from twinpod_services.engine_pod.pod import run_engine_pod
+from twinpod_services.errors import FatalError
+from twinpod_services.hub import find_model
+from twinpod_services.model_source import ModelSource
+from twinpod_services.ports import Port
+from twinpod_services.processes import Job, prepare_process, run_jobs
+from twinpod_services.tokenizer_pod.pod import WorkerOptions, run_worker
+from twinpod_tokenizers.bundle import bundle_file_names
+
+_log = logging.getLogger(__name__)
+
+_ENGINE_EXTRA = ("torch", "safetensors", "psutil")
+
+
+class Launch:
+    """One command's claim on its port, made before anything slow."""
+
+    def __init__(self, host: str, port: int, workers: int = 1) -> None:
+        prepare_process()
+        self._started_at = time.monotonic()
+        self._workers = workers
+        self._port = Port.claim(host, port, shared=workers > 1)
+
+    def both_pods(self, model: str, flags: ModelFlags, options: EngineOptions) -> None:
+        _require_engine_extra()
+        source = _fetch(model, flags, options.load_format)
+        link_port = Port.claim("127.0.0.1", 0)
+        # Given the model, the workers load its tokenizer while the engine loads its weights.
+        workers = self._worker_jobs(WorkerOptions(source=source, engines=[link_port.address]))
+        self._run(source.name, [*workers, _engine_job(source, options, link_port)])
+
+    def engine_pod(self, model: str, flags: ModelFlags, options: EngineOptions) -> None:
+        _require_engine_extra()
+        source = _fetch(model, flags, options.load_format)
+        self._run(f"The engine pod for {source.name}", [_engine_job(source, options, self._port)])
+
+    def tokenizer_pod(self, model: str | None, flags: ModelFlags, engines: Sequence[str]) -> None:
+        if model is None and not engines:
+            raise FatalError("give a MODEL, or an --engine to learn it from")
+        if model is None and (flags.chat_template is not None or flags.tokenizer_mode != "auto"):
+            raise FatalError(
+                "with no MODEL the tokenizer is the engine's: "
+                "give --chat-template and --tokenizer-mode to `twinpod engine`"
+            )
+        options = WorkerOptions(
+            source=None if model is None else _fetch(model, flags, load_format=None),
+            served_name=flags.served_model_name,
+            engines=engines,
+        )
+        if engines:
+            _log.info("Waiting for an engine at %s", " or ".join(engines))
+        self._run("The tokenizer pod", self._worker_jobs(options))
+
+    def _worker_jobs(self, options: WorkerOptions) -> list[Job]:
+        return [Job("tokenizer worker", partial(run_worker, options), self._port)] * self._workers
+
+    def _run(self, subject: str, jobs: Sequence[Job]) -> None:
+        def announce() -> None:
+            seconds = time.monotonic() - self._started_at
+            print(f"{subject} is ready at {self._port.address} ({seconds:.1f} s)", flush=True)
+
+        run_jobs(jobs, announce)
+
+
+def _engine_job(source: ModelSource, options: EngineOptions, port: Port) -> Job:
+    return Job("engine pod", partial(run_engine_pod, source, options), port)
+
+
+def _require_engine_extra() -> None:
+    if missing := [name for name in _ENGINE_EXTRA if find_spec(name) is None]:
+        raise FatalError(f"the engine needs {', '.join(missing)}: pip install 'twinpod[engine]'")
+
+
+def _fetch(model: str, flags: ModelFlags, load_format: LoadFormat | None) -> ModelSource:
+    """With no `load_format`, only the tokenizer's files are fetched."""
+
+    def select(names: list[str]) -> list[str]:
+        checkpoint = checkpoint_file_names(names, load_format) if load_format else []
+        return bundle_file_names(names, flags.tokenizer_mode) + checkpoint
+
+    return ModelSource(
+        name=flags.served_model_name or model,
+        tokenizer_mode=flags.tokenizer_mode,
+        chat_template=None if flags.chat_template is None else _read_template(flags.chat_template),
+        folder=find_model(model, select, flags.download_dir),
+    )
+
+
+def _read_template(given: str) -> str:
+    # Unlike Path's, this test does not raise on a template that is too long to be a file's name.
+    if not os.path.isfile(given) and ("{{" in given or "{%" in given):  # noqa: PTH113
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise FatalError(
+            f"--chat-template is neither a template nor a readable file: {error}"
+        ) from error

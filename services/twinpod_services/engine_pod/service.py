@@ -1,0 +1,78 @@
+"""EngineService: the handshake, the two directions of a link, and the bundle."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import NoReturn
+
+import grpc
+
+from twinpod.v1 import engine_pb2, engine_pb2_grpc
+from twinpod.v1.engine_pb2 import FetchBundleRequest, FetchBundleResponse, LinkRequest, LinkResponse
+from twinpod_services import link_format
+from twinpod_services.engine_pod.switchboard import LinkEnd, Switchboard
+from twinpod_services.errors import CallError, invalid
+from twinpod_services.link_format import PROTOCOL_VERSION, Welcome
+from twinpod_tokenizers.bundle import Bundle
+
+SERVICE_NAME = engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name
+
+_HEARTBEAT_SECONDS = 1.0
+_BYTES_A_PIECE = 2**20
+
+LinkContext = grpc.aio.ServicerContext[LinkRequest, LinkResponse]
+
+
+class EngineService(engine_pb2_grpc.EngineServiceServicer):
+    """Takes links while the model loads, and answers their handshakes once `welcome` is set."""
+
+    def __init__(self, bundle: Bundle, switchboard: Switchboard) -> None:
+        self.welcome: asyncio.Future[Welcome] = asyncio.Future()
+        self._bundle = bundle
+        self._switchboard = switchboard
+
+    async def Link(
+        self, requests: AsyncIterator[LinkRequest], context: LinkContext
+    ) -> AsyncIterator[LinkResponse]:
+        opening = await anext(requests, LinkRequest())
+        if (version := opening.hello.protocol_version) != PROTOCOL_VERSION:
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"it speaks version {PROTOCOL_VERSION} of the link, and was greeted in {version}",
+            )
+        yield LinkResponse(welcome=link_format.write_welcome(await asyncio.shield(self.welcome)))
+        try:
+            await self._carry(requests, context)
+        except CallError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    async def FetchBundle(
+        self, request: FetchBundleRequest, context: object
+    ) -> AsyncIterator[FetchBundleResponse]:
+        for name, data in self._bundle.files.items():
+            for start in range(0, len(data) or 1, _BYTES_A_PIECE):
+                yield FetchBundleResponse(name=name, data=data[start : start + _BYTES_A_PIECE])
+
+    async def _carry(self, requests: AsyncIterator[LinkRequest], context: LinkContext) -> None:
+        link = LinkEnd()
+        writer = asyncio.create_task(self._write_frames(link, context))
+        try:
+            async for request in requests:
+                if not request.HasField("orders"):
+                    raise invalid("orders", "is required after the handshake")
+                self._switchboard.take_orders(link, request.orders)
+        finally:
+            self._switchboard.hang_up(link)
+            writer.cancel()
+            # A write fails only when the stream is gone, which the reads above see too.
+            await asyncio.gather(writer, return_exceptions=True)
+
+    async def _write_frames(self, link: LinkEnd, context: LinkContext) -> NoReturn:
+        response = LinkResponse()
+        while True:
+            response.frame.load.CopyFrom(link_format.write_load(self._switchboard.load))
+            await context.write(response)
+            try:
+                async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                    response = await link.outbox.take()
+            except TimeoutError:
+                response = LinkResponse()

@@ -1,0 +1,95 @@
+"""Joins many links to one engine: orders go in under fresh ids, and news goes back in frames."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from queue import SimpleQueue
+
+from twinpod.v1 import engine_pb2
+from twinpod_engine.report import Load, Report
+from twinpod_services import link_format
+from twinpod_services.engine_pod.loop import News, Orders, Refusal
+from twinpod_services.errors import CallError, invalid
+from twinpod_services.outbox import Outbox
+
+# The most that one token can add to a frame: an id, a count and the token, as varints.
+_BYTES_A_TOKEN = 20
+
+
+class LinkEnd:
+    """The engine's end of one tokenizer worker's link."""
+
+    def __init__(self) -> None:
+        self.outbox = Outbox(engine_pb2.LinkResponse)
+        self.engine_ids: dict[int, int] = {}  # of each open submission, by its id on the link
+
+    def send_tokens(self, entries: Sequence[tuple[int, Sequence[int]]]) -> None:
+        token_ids = [token for _, tokens in entries for token in tokens]
+        frame = self.outbox.room_for(len(token_ids) * _BYTES_A_TOKEN).frame
+        frame.ids.extend([id for id, _ in entries])
+        frame.token_counts.extend([len(tokens) for _, tokens in entries])
+        frame.token_ids.extend(token_ids)
+
+    def send_ending(self, ending: engine_pb2.Ending) -> None:
+        self.engine_ids.pop(ending.id, None)
+        self.outbox.room_for(ending.ByteSize()).frame.endings.append(ending)
+
+
+class Switchboard:
+    """Lives on the gRPC thread. Only `inbox` is shared with the loop."""
+
+    def __init__(self) -> None:
+        self.inbox: SimpleQueue[Orders] = SimpleQueue()
+        self.load = Load(running_count=0, waiting_count=0, used_page_count=0, page_count=0)
+        self._routes: dict[int, tuple[LinkEnd, int]] = {}  # by the engine's id
+        self._engine_ids = itertools.count()
+
+    def take_orders(self, link: LinkEnd, orders: engine_pb2.Orders) -> None:
+        """Raises CallError if the link has broken the protocol, and must be closed."""
+        submissions = []
+        for message in orders.submissions:
+            if message.id in link.engine_ids:
+                raise invalid("id", f"{message.id} is in use on this link")
+            try:
+                submission = link_format.read_submission(message, next(self._engine_ids))
+            except CallError as error:
+                link.send_ending(link_format.write_refusal(error, message.id))
+                continue
+            link.engine_ids[message.id] = submission.id
+            self._routes[submission.id] = link, message.id
+            submissions.append(submission)
+        cancels = [link.engine_ids[id] for id in orders.cancels if id in link.engine_ids]
+        self.inbox.put(Orders(submissions, cancels))
+
+    def hang_up(self, link: LinkEnd) -> None:
+        """Cancel all that the link carried. News of it that is still to come is dropped."""
+        cancels = list(link.engine_ids.values())
+        link.engine_ids.clear()
+        for id in cancels:
+            del self._routes[id]
+        self.inbox.put(Orders(cancels=cancels))
+
+    def deliver(self, news: News) -> None:
+        if isinstance(news, Refusal):
+            self._deliver_refusal(news)
+        else:
+            self._deliver_report(news)
+
+    def _deliver_refusal(self, refusal: Refusal) -> None:
+        if route := self._routes.pop(refusal.id, None):
+            link, id = route
+            link.send_ending(link_format.write_refusal(refusal.error, id))
+
+    def _deliver_report(self, report: Report) -> None:
+        self.load = report.load
+        entries = defaultdict(list)
+        for engine_id, tokens in report.tokens:
+            if route := self._routes.get(engine_id):
+                link, id = route
+                entries[link].append((id, tokens))
+        for link, link_entries in entries.items():
+            link.send_tokens(link_entries)
+        for ending in report.endings:
+            if route := self._routes.pop(ending.id, None):
+                link, id = route
+                link.send_ending(link_format.write_ending(ending, id))

@@ -1,0 +1,37 @@
+"""The errors that the pods raise on purpose. Each message is one line for a person."""
+
+from enum import IntEnum
+
+from twinpod_engine.errors import StartError
+from twinpod_tokenizers.errors import BundleError
+
+
+class FatalError(Exception):
+    """The command cannot go on."""
+
+
+# What ends a command with its message alone. Anything else is a bug, and keeps its traceback.
+FATAL_ERRORS = (FatalError, StartError, BundleError)
+
+
+class Code(IntEnum):
+    """The canonical status codes that a call can fail with, on any transport."""
+
+    INVALID_ARGUMENT = 3
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    UNAVAILABLE = 14
+
+
+class CallError(Exception):
+    """One call fails. `field` is the path of the request's field at fault, if one is."""
+
+    def __init__(self, code: Code, reason: str, field: str = "") -> None:
+        super().__init__(f"{field}: {reason}" if field else reason)
+        self.code = code
+        self.reason = reason
+        self.field = field
+
+
+def invalid(field: str, reason: str) -> CallError:
+    return CallError(Code.INVALID_ARGUMENT, reason, field)

@@ -1,0 +1,51 @@
+"""The gRPC server of either pod, with health and reflection."""
+
+from collections.abc import Collection
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_reflection.v1alpha import reflection
+
+from twinpod.transport import server_options
+from twinpod_services.errors import FatalError
+from twinpod_services.ports import Port
+
+# The name under which a pod reports its health as a whole.
+OVERALL = ""
+
+
+class PodServer:
+    """Servicers are added to `server` before `start`. Nothing is SERVING until it is reported."""
+
+    def __init__(self, port: Port, services: Collection[str]) -> None:
+        self.server = grpc.aio.server(options=server_options(share_port=port.shared))
+        self._port = port
+        self._services = services
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection(
+            [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
+        )
+
+    async def start(self) -> None:
+        await self.report_serving(())
+        self._port.release()
+        try:
+            self.server.add_insecure_port(self._port.address)
+        except RuntimeError as error:
+            raise FatalError(f"cannot listen on {self._port.address}") from error
+        await self.server.start()
+
+    async def report_serving(self, serving: Collection[str]) -> None:
+        """Mark these services SERVING, and the rest NOT_SERVING."""
+        for service in (*self._services, OVERALL):
+            status = (
+                HealthCheckResponse.SERVING
+                if service in serving
+                else HealthCheckResponse.NOT_SERVING
+            )
+            await self._health.set(service, status)
+
+    async def stop(self) -> None:
+        await self.server.stop(grace=None)

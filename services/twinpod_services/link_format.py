@@ -1,0 +1,163 @@
+"""The engine's plain data as the link's messages, and back. Both pods use this one spelling."""
+
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from typing import Any
+
+from twinpod.v1 import engine_pb2, generate_pb2, usage_pb2
+from twinpod_engine.report import Capabilities, Ending, Load, Outcome
+from twinpod_engine.submission import Embedding, Generation, Sampling, Submission
+from twinpod_services.errors import CallError, Code, invalid
+
+PROTOCOL_VERSION = 1
+
+FINISH_REASONS = {
+    Outcome.STOP: generate_pb2.FINISH_REASON_STOP,
+    Outcome.LENGTH: generate_pb2.FINISH_REASON_LENGTH,
+}
+_OUTCOMES = {reason: outcome for outcome, reason in FINISH_REASONS.items()}
+_SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Welcome:
+    """What an engine says of itself in the handshake."""
+
+    model: str
+    bundle_digests: dict[str, str]
+    checkpoint_digest: str
+    capabilities: Capabilities
+
+
+def write_welcome(welcome: Welcome) -> engine_pb2.Welcome:
+    return engine_pb2.Welcome(
+        protocol_version=PROTOCOL_VERSION,
+        model=welcome.model,
+        bundle_digests=welcome.bundle_digests,
+        checkpoint_digest=welcome.checkpoint_digest,
+        context_length=welcome.capabilities.context_length,
+        vocabulary_size=welcome.capabilities.vocabulary_size,
+        embedding_size=welcome.capabilities.embedding_size,
+        generates=welcome.capabilities.generates,
+    )
+
+
+def read_welcome(message: engine_pb2.Welcome) -> Welcome:
+    return Welcome(
+        model=message.model,
+        bundle_digests=dict(message.bundle_digests),
+        checkpoint_digest=message.checkpoint_digest,
+        capabilities=Capabilities(
+            context_length=message.context_length,
+            vocabulary_size=message.vocabulary_size,
+            embedding_size=message.embedding_size,
+            generates=message.generates,
+        ),
+    )
+
+
+def write_submission(submission: Submission) -> engine_pb2.Submission:
+    message = engine_pb2.Submission(
+        id=submission.id, prompt_ids=submission.prompt, cache_salt=submission.cache_salt
+    )
+    match submission.task:
+        case Generation() as task:
+            sampling = {name: getattr(task.sampling, name) for name in _SAMPLING_FIELDS}
+            generation = engine_pb2.GenerationTask(
+                generated_ids=task.generated,
+                max_tokens=task.max_tokens,
+                min_tokens=task.min_tokens,
+                stop_ids=task.stop_ids,
+                sampling=generate_pb2.Sampling(**sampling),
+                choice=task.choice,
+            )
+            message.generation.CopyFrom(generation)
+        case Embedding(dimensions=dimensions, normalize=normalize):
+            embedding = engine_pb2.EmbeddingTask(dimensions=dimensions, normalize=normalize)
+            message.embedding.CopyFrom(embedding)
+    return message
+
+
+def read_submission(message: engine_pb2.Submission, id: int) -> Submission:
+    """`id` replaces the message's, which is unique only on its own link."""
+    task: Generation | Embedding
+    if message.HasField("generation"):
+        generation = message.generation
+        task = Generation(
+            generated=generation.generated_ids[:],
+            max_tokens=generation.max_tokens,
+            min_tokens=generation.min_tokens,
+            stop_ids=frozenset(generation.stop_ids),
+            sampling=Sampling(**read_sampling(generation.sampling)),
+            choice=generation.choice,
+        )
+    elif message.HasField("embedding"):
+        embedding = message.embedding
+        task = Embedding(
+            dimensions=embedding.dimensions if embedding.HasField("dimensions") else None,
+            normalize=embedding.normalize if embedding.HasField("normalize") else None,
+        )
+    else:
+        raise invalid("task", "is required")
+    return Submission(id=id, prompt=message.prompt_ids[:], task=task, cache_salt=message.cache_salt)
+
+
+def read_sampling(message: generate_pb2.Sampling) -> dict[str, Any]:
+    """The fields that are set, under the names that they have in `Sampling` too."""
+    settings = {field.name: value for field, value in message.ListFields()}
+    if message.logit_bias:
+        settings["logit_bias"] = dict(message.logit_bias)
+    return settings
+
+
+def write_timing(queue: float, prefill: float, decode: float) -> usage_pb2.Timing:
+    timing = usage_pb2.Timing()
+    timing.queue.FromTimedelta(timedelta(seconds=queue))
+    timing.prefill.FromTimedelta(timedelta(seconds=prefill))
+    timing.decode.FromTimedelta(timedelta(seconds=decode))
+    return timing
+
+
+def write_ending(ending: Ending, id: int) -> engine_pb2.Ending:
+    message = engine_pb2.Ending(
+        id=id,
+        cached_token_count=ending.cached_token_count,
+        timing=write_timing(ending.queue_seconds, ending.prefill_seconds, ending.decode_seconds),
+    )
+    if ending.outcome is Outcome.EMBEDDED:
+        message.embedding.values.extend(ending.embedding)
+    elif ending.outcome is not Outcome.CANCELLED:
+        message.finish_reason = FINISH_REASONS[ending.outcome]
+    return message
+
+
+def write_refusal(error: CallError, id: int) -> engine_pb2.Ending:
+    refusal = engine_pb2.Refusal(code=error.code, field=error.field, reason=error.reason)
+    return engine_pb2.Ending(id=id, refusal=refusal)
+
+
+def read_ending(message: engine_pb2.Ending) -> Ending | CallError:
+    if message.HasField("refusal"):
+        return CallError(Code(message.refusal.code), message.refusal.reason, message.refusal.field)
+    if message.HasField("embedding"):
+        outcome = Outcome.EMBEDDED
+    else:
+        outcome = _OUTCOMES.get(message.finish_reason, Outcome.CANCELLED)
+    return Ending(
+        id=message.id,
+        outcome=outcome,
+        cached_token_count=message.cached_token_count,
+        queue_seconds=message.timing.queue.ToNanoseconds() / 1e9,
+        prefill_seconds=message.timing.prefill.ToNanoseconds() / 1e9,
+        decode_seconds=message.timing.decode.ToNanoseconds() / 1e9,
+        embedding=message.embedding.values,
+    )
+
+
+def write_load(load: Load) -> engine_pb2.Load:
+    return engine_pb2.Load(
+        running_count=load.running_count,
+        waiting_count=load.waiting_count,
+        used_page_count=load.used_page_count,
+        page_count=load.page_count,
+    )

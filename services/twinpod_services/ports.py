@@ -1,0 +1,52 @@
+"""Holds a port from the start of a command until its servers listen there."""
+
+import os
+import socket
+from dataclasses import dataclass
+from typing import Self
+
+from twinpod_services.errors import FatalError
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """A port that no one else had. It travels to the processes that will listen on it.
+
+    Workers share a port through SO_REUSEPORT, which would as readily let in a second command's
+    workers. So every command first proves that it could have had the port alone.
+    """
+
+    address: str
+    shared: bool
+    _holder: socket.socket
+
+    @classmethod
+    def claim(cls, host: str, number: int, *, shared: bool = False) -> Self:
+        """Number 0 takes any free port."""
+        host = host.strip("[]")
+        try:
+            family, *_ = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)[0]
+            with socket.create_server((host, number), family=family) as probe:
+                bound = probe.getsockname()
+            holder = socket.socket(family)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            # Set, SO_REUSEADDR binds past the closing connections of the port's last server.
+            # Cleared, it makes the next command's probe fail, though nothing listens here yet.
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(bound)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        except OSError as error:
+            unknown_host = isinstance(error, socket.gaierror)
+            reason = error.strerror if unknown_host else os.strerror(error.errno or 0)
+            raise FatalError(
+                f"cannot listen on {_join(host, number)}: {reason}; choose another --port or --host"
+            ) from error
+        return cls(_join(host, bound[1]), shared, holder)
+
+    def release(self) -> None:
+        """The port is held until every process that has a copy releases it."""
+        self._holder.close()
+
+
+def _join(host: str, number: int) -> str:
+    return f"[{host}]:{number}" if ":" in host else f"{host}:{number}"

@@ -1,0 +1,95 @@
+"""Answers an Embed call: one submission for each input, and one reply when all have ended."""
+
+import asyncio
+from collections.abc import Sequence
+
+from twinpod_engine.report import Capabilities, Ending
+from twinpod_engine.submission import Embedding, Submission
+from twinpod_engine.validation import validate
+from twinpod_services.errors import CallError
+from twinpod_services.tokenizer_pod.calls import EmbedCall, Embeddings, Summary
+from twinpod_services.tokenizer_pod.limits import check_input_count, check_reply_size
+from twinpod_services.tokenizer_pod.link import Link, new_submission_id
+from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tokenization import (
+    blaming,
+    encode_for_context,
+    run_sized,
+    work_for,
+)
+from twinpod_tokenizers.tokenizer import Tokenizer
+
+_BYTES_A_VALUE = 4
+_FRAMING_BYTES_A_VECTOR = 16
+
+
+async def embed(model: ServedModel, call: EmbedCall) -> Embeddings:
+    check_input_count(len(call.inputs))
+    capabilities = model.capabilities()
+    submissions = await run_sized(
+        sum(map(work_for, call.inputs)), lambda: _submissions(model.tokenizer, call, capabilities)
+    )
+    vector_bytes = _BYTES_A_VALUE * (call.dimensions or capabilities.embedding_size)
+    check_reply_size("inputs", len(submissions) * (vector_bytes + _FRAMING_BYTES_A_VECTOR))
+
+    batch = _Batch(len(submissions))
+    links: dict[int, Link] = {}
+    try:
+        for submission in submissions:
+            links[submission.id] = link = model.choose_link()
+            link.submit(submission, batch)
+        await batch.settled.wait()
+    finally:
+        for id, link in links.items():
+            link.cancel(id)
+    if batch.failure is not None:
+        raise batch.failure
+
+    endings = [batch.endings[submission.id] for submission in submissions]
+    summary = Summary.of(
+        endings,
+        prompt=sum(len(submission.prompt) for submission in submissions),
+        cached=sum(ending.cached_token_count for ending in endings),
+        completion=0,
+    )
+    return Embeddings([ending.embedding for ending in endings], summary)
+
+
+def _submissions(
+    tokenizer: Tokenizer, call: EmbedCall, capabilities: Capabilities
+) -> list[Submission]:
+    task = Embedding(dimensions=call.dimensions, normalize=call.normalize)
+    submissions = []
+    for index, prompt in enumerate(call.inputs):
+        with blaming(f"inputs[{index}]"):
+            if call.truncate:
+                ids = tokenizer.encode_truncated(prompt, capabilities.context_length)
+            else:
+                ids = encode_for_context(tokenizer, prompt, capabilities.context_length)
+            submission = Submission(
+                id=new_submission_id(), prompt=ids, task=task, cache_salt=call.cache_salt
+            )
+            validate(submission, capabilities)
+        submissions.append(submission)
+    return submissions
+
+
+class _Batch:
+    """Receives every input's ending. It is settled by the last, or by the first failure."""
+
+    def __init__(self, size: int) -> None:
+        self.endings: dict[int, Ending] = {}
+        self.failure: CallError | None = None
+        self.settled = asyncio.Event()
+        self._size = size
+
+    def take_tokens(self, token_ids: Sequence[int]) -> None:
+        raise AssertionError("an embedding yields no tokens")
+
+    def end(self, ending: Ending | CallError) -> None:
+        if isinstance(ending, Ending):
+            self.endings[ending.id] = ending
+        else:
+            self.failure = self.failure or ending
+        if self.failure is not None or len(self.endings) == self._size:
+            self.settled.set()

@@ -1,0 +1,115 @@
+"""The public gRPC services: each reads a call, finds its model, and writes the answer."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+from grpc_status import rpc_status
+
+from twinpod.v1 import embed_pb2_grpc, generate_pb2_grpc, model_pb2_grpc, tokenize_pb2_grpc
+from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
+from twinpod.v1.model_pb2 import ListModelsRequest, ListModelsResponse
+from twinpod.v1.tokenize_pb2 import (
+    DetokenizeRequest,
+    DetokenizeResponse,
+    TokenizeRequest,
+    TokenizeResponse,
+)
+from twinpod_services.errors import CallError
+from twinpod_services.tokenizer_pod import grpc_format, tokenization
+from twinpod_services.tokenizer_pod.catalog import Catalog
+from twinpod_services.tokenizer_pod.embedding import embed
+from twinpod_services.tokenizer_pod.generation import generate
+from twinpod_services.tokenizer_pod.pacer import Pacer
+from twinpod_services.tokenizer_pod.served_model import Ability
+from twinpod_services.tokenizer_pod.tokenization import run_sized
+
+# What the model must be able to do for each service to be SERVING.
+SERVICES = {
+    "twinpod.v1.GenerateService": Ability.GENERATE,
+    "twinpod.v1.EmbedService": Ability.EMBED,
+    "twinpod.v1.TokenizeService": Ability.TOKENIZE,
+    "twinpod.v1.ModelService": Ability.TOKENIZE,
+}
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Call = TypeVar("Call")
+
+
+class PublicServices(
+    generate_pb2_grpc.GenerateServiceServicer,
+    embed_pb2_grpc.EmbedServiceServicer,
+    tokenize_pb2_grpc.TokenizeServiceServicer,
+    model_pb2_grpc.ModelServiceServicer,
+):
+    """gRPC cancels a handler's task when its client hangs up or its deadline passes."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._pacer = Pacer()
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        generate_pb2_grpc.add_GenerateServiceServicer_to_server(self, server)
+        embed_pb2_grpc.add_EmbedServiceServicer_to_server(self, server)
+        tokenize_pb2_grpc.add_TokenizeServiceServicer_to_server(self, server)
+        model_pb2_grpc.add_ModelServiceServicer_to_server(self, server)
+
+    # Were this a generator, a cancel that came during a write would leave it suspended, and the
+    # engine running, until the garbage collector closed it.
+    async def Generate(  # type: ignore[override]
+        self,
+        request: GenerateRequest,
+        context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
+    ) -> None:
+        async with _reporting_errors(context):
+            model = self._catalog.find(request.model)
+            call = await _read(request, lambda: grpc_format.read_generate_call(request))
+            async with aclosing(generate(model, call, self._pacer)) as parts:
+                async for part in parts:
+                    await context.write(grpc_format.write_part(part))
+
+    async def Embed(self, request: EmbedRequest, context: Context) -> EmbedResponse:
+        async with _reporting_errors(context):
+            model = self._catalog.find(request.model)
+            call = await _read(request, lambda: grpc_format.read_embed_call(request))
+            embeddings = await embed(model, call)
+            work = sum(map(len, embeddings.vectors)) // 4
+            return await run_sized(work, lambda: grpc_format.write_embeddings(embeddings))
+
+    async def Tokenize(self, request: TokenizeRequest, context: Context) -> TokenizeResponse:
+        async with _reporting_errors(context):
+            tokenizer = self._catalog.find(request.model).tokenizer
+            prompt = await _read(request, lambda: grpc_format.read_prompt(request.prompt, "prompt"))
+            if request.return_offsets:
+                ids, offsets = await tokenization.tokenize_with_offsets(tokenizer, prompt)
+            else:
+                ids, offsets = await tokenization.tokenize(tokenizer, prompt), []
+            return await run_sized(len(ids), lambda: grpc_format.write_tokens(ids, offsets))
+
+    async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
+        async with _reporting_errors(context):
+            model = self._catalog.find(request.model)
+            skip = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+            text = await tokenization.detokenize(model, request.token_ids, skip_special_tokens=skip)
+            return grpc_format.write_text(text)
+
+    async def ListModels(self, request: ListModelsRequest, context: Context) -> ListModelsResponse:
+        async with _reporting_errors(context):
+            model = self._catalog.find(request.model)
+            return ListModelsResponse(models=[grpc_format.write_model(model)])
+
+
+async def _read(request: Message, read: Callable[[], Call]) -> Call:
+    """Reading is far cheaper than tokenizing, but a chat can have a million messages."""
+    return await run_sized(request.ByteSize() // 16, read)
+
+
+@asynccontextmanager
+async def _reporting_errors(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except CallError as error:
+        await context.abort_with_status(rpc_status.to_status(grpc_format.write_status(error)))

@@ -1,0 +1,112 @@
+"""A worker's one stream to one engine, which carries all its requests there."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import NoReturn, Protocol
+
+import grpc
+
+from twinpod.v1.engine_pb2 import FetchBundleRequest, Frame, Hello, LinkRequest, LinkResponse
+from twinpod.v1.engine_pb2_grpc import EngineServiceStub
+from twinpod_engine.report import Ending
+from twinpod_engine.submission import Submission
+from twinpod_services import link_format
+from twinpod_services.errors import CallError, Code
+from twinpod_services.link_format import PROTOCOL_VERSION, Welcome
+from twinpod_services.outbox import Outbox
+from twinpod_tokenizers.bundle import Bundle
+
+_BYTES_A_CANCEL = 10
+
+Stream = grpc.aio.StreamStreamCall[LinkRequest, LinkResponse]
+
+_submission_ids = itertools.count()
+
+
+def new_submission_id() -> int:
+    """Unique in the process, so that a submission can take any link."""
+    return next(_submission_ids)
+
+
+class Receiver(Protocol):
+    """Hears of one submission, on the link's task. It must not wait for anything."""
+
+    def take_tokens(self, token_ids: Sequence[int], /) -> None: ...
+    def end(self, ending: Ending | CallError, /) -> None: ...
+
+
+class Link:
+    def __init__(self, channel: grpc.aio.Channel, stream: Stream, welcome: Welcome) -> None:
+        self.welcome = welcome
+        self._channel = channel
+        self._stream = stream
+        self._outbox = Outbox(LinkRequest)
+        self._receivers: dict[int, Receiver] = {}
+        self._load_from_others = 0
+
+    @property
+    def load(self) -> int:
+        """The requests at the engine. Ours count at once, so that a burst spreads out."""
+        return self._load_from_others + len(self._receivers)
+
+    def submit(self, submission: Submission, receiver: Receiver) -> None:
+        """The receiver's `end` is called exactly once, also after a cancel or a lost link."""
+        self._receivers[submission.id] = receiver
+        message = link_format.write_submission(submission)
+        self._outbox.room_for(message.ByteSize()).orders.submissions.append(message)
+
+    def cancel(self, id: int) -> None:
+        if id in self._receivers:
+            self._outbox.room_for(_BYTES_A_CANCEL).orders.cancels.append(id)
+
+    async def fetch_bundle(self) -> Bundle:
+        pieces = defaultdict(list)
+        async for piece in EngineServiceStub(self._channel).FetchBundle(FetchBundleRequest()):
+            pieces[piece.name].append(piece.data)
+        return Bundle({name: b"".join(data) for name, data in pieces.items()})
+
+    async def carry(self) -> None:
+        """Trade messages until the stream ends. Nothing may be submitted after that."""
+        writer = asyncio.create_task(self._write_orders())
+        # A write fails only when the stream is gone, which the reads below see too.
+        writer.add_done_callback(lambda task: task.cancelled() or task.exception())
+        try:
+            while isinstance(response := await self._stream.read(), LinkResponse):
+                self._dispatch(response.frame)
+        finally:
+            writer.cancel()
+            receivers, self._receivers = self._receivers, {}
+            for receiver in receivers.values():
+                receiver.end(CallError(Code.UNAVAILABLE, "the link to the engine was lost"))
+
+    async def _write_orders(self) -> NoReturn:
+        while True:
+            await self._stream.write(await self._outbox.take())
+
+    def _dispatch(self, frame: Frame) -> None:
+        token_ids = frame.token_ids[:]
+        start = 0
+        for id, count in zip(frame.ids, frame.token_counts, strict=True):
+            self._receivers[id].take_tokens(token_ids[start : start + count])
+            start += count
+        for ending in frame.endings:
+            self._receivers.pop(ending.id).end(link_format.read_ending(ending))
+        at_engine = frame.load.running_count + frame.load.waiting_count
+        self._load_from_others = max(at_engine - len(self._receivers), 0)
+
+
+@asynccontextmanager
+async def open_link(channel: grpc.aio.Channel) -> AsyncIterator[Link]:
+    """Wait for the engine, however long it takes to start, and shake hands."""
+    stream = EngineServiceStub(channel).Link(wait_for_ready=True)
+    try:
+        await stream.write(LinkRequest(hello=Hello(protocol_version=PROTOCOL_VERSION)))
+        response = await stream.read()
+        if not isinstance(response, LinkResponse):
+            raise grpc.aio.AioRpcError(await stream.code(), details=await stream.details())
+        yield Link(channel, stream, link_format.read_welcome(response.welcome))
+    finally:
+        stream.cancel()

@@ -1,0 +1,76 @@
+"""One model as a worker knows it: its tokenizer, its defaults and the engines that run it."""
+
+from dataclasses import dataclass, field, fields
+from enum import Enum, auto
+from typing import Self
+
+from twinpod_engine.report import Capabilities
+from twinpod_engine.submission import Sampling
+from twinpod_services.errors import CallError, Code
+from twinpod_services.tokenizer_pod.link import Link
+from twinpod_tokenizers.bundle import Bundle
+from twinpod_tokenizers.generation_defaults import GenerationDefaults
+from twinpod_tokenizers.loading import load_tokenizer
+from twinpod_tokenizers.tokenizer import Tokenizer
+
+
+class Ability(Enum):
+    TOKENIZE = auto()
+    GENERATE = auto()
+    EMBED = auto()
+    CHAT = auto()
+    FILL_IN_MIDDLE = auto()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServedModel:
+    name: str
+    bundle_digests: dict[str, str]
+    tokenizer: Tokenizer
+    eos_ids: frozenset[int]
+    default_sampling: Sampling
+    links: list[Link] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, name: str, bundle: Bundle) -> Self:
+        """Takes seconds: call it off the event loop."""
+        tokenizer = load_tokenizer(bundle)
+        _ = tokenizer.vocabulary.text_bytes  # Computed now, or the first reply would wait for it.
+        defaults = GenerationDefaults.from_bundle(bundle, tokenizer.vocabulary)
+        sampling = {
+            setting.name: value
+            for setting in fields(Sampling)
+            if (value := getattr(defaults, setting.name, None)) is not None
+        }
+        return cls(
+            name=name,
+            bundle_digests=bundle.digests,
+            tokenizer=tokenizer,
+            eos_ids=defaults.eos_ids,
+            default_sampling=Sampling(**sampling),
+        )
+
+    @property
+    def abilities(self) -> list[Ability]:
+        """What the model can do now."""
+        able = {
+            Ability.TOKENIZE: True,
+            Ability.GENERATE: bool(self.links) and self.capabilities().generates,
+            Ability.EMBED: bool(self.links),
+            Ability.CHAT: self.tokenizer.takes_chat,
+            Ability.FILL_IN_MIDDLE: self.tokenizer.takes_fill_in_middle,
+        }
+        return [ability for ability in able if able[ability]]
+
+    def capabilities(self) -> Capabilities:
+        """What every engine can do. They run one checkpoint, so only their contexts can differ."""
+        offers = (link.welcome.capabilities for link in self._live_links())
+        return min(offers, key=lambda offer: offer.context_length)
+
+    def choose_link(self) -> Link:
+        return min(self._live_links(), key=lambda link: link.load)
+
+    def _live_links(self) -> list[Link]:
+        if not self.links:
+            raise CallError(Code.UNAVAILABLE, f"no engine for {self.name} is connected")
+        return self.links

@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+
+from tests.services.pods import start, start_scripted_engine
+
+
+@pytest.fixture(scope="package")
+def tekken_folder(tekken_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tekken")
+    shutil.copy(tekken_file, folder / "tekken.json")
+    return folder
+
+
+@pytest.fixture(scope="package")
+def tiny_mistral(tekken_file, tmp_path_factory):
+    """A random model beside the real tekken file: its folder, and transformers' form of it."""
+    from tests.tiny_models import save_tiny_model  # The scripted tests need no torch.
+
+    folder = tmp_path_factory.mktemp("mistral")
+    shutil.copy(tekken_file, folder / "tekken.json")
+    return folder, save_tiny_model(folder, vocab_size=131_072)
+
+
+@pytest.fixture(scope="package")
+def tiny_folder(tiny_mistral):
+    return tiny_mistral[0]
+
+
+@pytest.fixture(scope="package")
+def echo_engine(tekken_folder):
+    with start_scripted_engine(tekken_folder) as pod:
+        yield pod
+
+
+@pytest.fixture(scope="package")
+def echo_pod(echo_engine):
+    """A tokenizer pod that has learnt the tekken tokenizer from a scripted engine."""
+    with start("tokenizer", "--engine", echo_engine.address) as pod:
+        yield pod
+        assert "Traceback" not in pod.output + echo_engine.output
+
+
+@pytest.fixture
+def echo(echo_pod):
+    return echo_pod.client

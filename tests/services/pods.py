@@ -1,0 +1,195 @@
+"""Real processes on loopback, and ways to look at them from outside."""
+
+import json
+import os
+import queue
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from google.rpc.error_details_pb2 import BadRequest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_status import rpc_status
+
+from twinpod import Client
+from twinpod.transport import channel_options
+from twinpod.v1.engine_pb2 import Hello, LinkRequest, Orders
+from twinpod.v1.engine_pb2_grpc import EngineServiceStub
+
+ROOT = Path(__file__).parents[2]
+TWINPOD = [sys.executable, "-m", "twinpod_services"]
+
+
+def eventually(condition):
+    """Return the condition's first true value. Only pytest's own timeout gives up."""
+    while not (value := condition()):
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def environment(changes):
+    folders = ["protos", "tokenizers", "kernels", "engine", "services"]
+    path = [changes.get("PYTHONPATH"), *(str(ROOT / folder) for folder in folders)]
+    return os.environ | changes | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
+def run_twinpod(*arguments, input="", **changes):
+    command = [*TWINPOD, *map(str, arguments)]
+    return subprocess.run(
+        command, input=input, capture_output=True, text=True, env=environment(changes)
+    )
+
+
+def only_line(result):
+    """The one line that a failed command must have printed."""
+    assert result.returncode != 0
+    [line] = (result.stdout + result.stderr).splitlines()
+    return line
+
+
+def without_modules(folder, *names):
+    """Environment variables under which no Python process can import these modules."""
+    lines = ["import sys", *(f"sys.modules[{name!r}] = None" for name in names)]
+    (folder / "sitecustomize.py").write_text("\n".join(lines))
+    return {"PYTHONPATH": str(folder)}
+
+
+class Pod(ExitStack):
+    def __init__(self, command, changes):
+        super().__init__()
+        self._log = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            stdout=self._log,
+            stderr=self._log,
+            env=environment(changes),
+            cwd=ROOT,
+            start_new_session=True,
+        )
+        self.callback(self.process.wait)
+        self.callback(self.process.terminate)
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def wait_for_output(self, pattern):
+        def found():
+            running = self.process.poll() is None
+            match = re.search(pattern, self.output)
+            assert match or running, self.output
+            return match
+
+        return eventually(found)
+
+    @cached_property
+    def address(self):
+        return self.wait_for_output(r"is ready at (\S+)")[1]
+
+    @property
+    def port(self):
+        return self.address.rpartition(":")[2]
+
+    @cached_property
+    def client(self):
+        return self.enter_context(Client(self.address))
+
+    def listeners(self):
+        """The address of each process of the command that listens, by process."""
+        parent = psutil.Process(self.process.pid)
+        return {
+            process: f"127.0.0.1:{connection.laddr.port}"
+            for process in [parent, *parent.children(recursive=True)]
+            for connection in process.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+        }
+
+    def inner_engine(self):
+        """The process and the address of the engine pod of `twinpod serve`."""
+        public = self.address
+        [engine] = [item for item in self.listeners().items() if item[1] != public]
+        return engine
+
+
+def start(command, *arguments, port=0, **changes):
+    return Pod([*TWINPOD, command, *arguments, "--port", port], changes)
+
+
+def start_scripted_engine(folder, port=0, **settings):
+    module = "tests.services.scripted_engine"
+    return Pod([sys.executable, "-m", module, folder, port, json.dumps(settings)], {})
+
+
+def health(address, service=""):
+    with grpc.insecure_channel(address, channel_options()) as channel:
+        reply = HealthStub(channel).Check(HealthCheckRequest(service=service), wait_for_ready=True)
+    return HealthCheckResponse.ServingStatus.Name(reply.status)
+
+
+class RawLink(ExitStack):
+    """A link to an engine pod, spoken message by message."""
+
+    def __init__(self, address, protocol_version=1):
+        super().__init__()
+        self.channel = self.enter_context(grpc.insecure_channel(address, channel_options()))
+        self.requests = queue.SimpleQueue()
+        self.callback(self.requests.put, None)
+        self.responses = EngineServiceStub(self.channel).Link(iter(self.requests.get, None))
+        self.requests.put(LinkRequest(hello=Hello(protocol_version=protocol_version)))
+
+    def order(self, *submissions, cancels=()):
+        self.requests.put(LinkRequest(orders=Orders(submissions=submissions, cancels=cancels)))
+
+    def frames(self):
+        return (response.frame for response in self.responses if response.HasField("frame"))
+
+    def next_ending(self):
+        return next(ending for frame in self.frames() for ending in frame.endings)
+
+
+def engine_load(address):
+    with RawLink(address) as link:
+        return next(link.frames()).load
+
+
+def wait_for_requests(address, count):
+    def holds():
+        load = engine_load(address)
+        return load.running_count + load.waiting_count == count
+
+    eventually(holds)
+
+
+@contextmanager
+def refused(field, saying="", code=grpc.StatusCode.INVALID_ARGUMENT):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert caught.value.code() is code, caught.value.details()
+    assert saying in caught.value.details()
+    if field:
+        detail = BadRequest()
+        assert rpc_status.from_call(caught.value).details[0].Unpack(detail)
+        assert [violation.field for violation in detail.field_violations] == [field]
+
+
+def ids_of(parts, index=0):
+    return [token for part in parts if part.index == index for token in part.token_ids]
+
+
+def text_of(parts, index=0):
+    return "".join(part.text for part in parts if part.index == index)

@@ -1,0 +1,116 @@
+"""An engine pod around an engine with no model: a reply repeats its prompt's ids, one a step.
+
+    python -m tests.services.scripted_engine FOLDER PORT '{"context_length": 64}'
+
+A request's salt can script it further. With "hold" it yields nothing until it is cancelled, with
+"slow" each step takes 20 ms, with "burst" it yields four tokens a step, and with "crash" the next
+step raises. Half of every prompt counts as cached, and the times are always 1, 2 and 300 seconds.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from twinpod_engine.errors import QueueFullError
+from twinpod_engine.report import Capabilities, Ending, Load, Outcome, Report
+from twinpod_engine.submission import Embedding
+from twinpod_engine.validation import validate
+from twinpod_services.engine_pod.pod import serve_engine
+from twinpod_services.model_source import ModelSource
+from twinpod_services.ports import Port
+from twinpod_services.processes import prepare_process
+
+
+class ScriptedEngine:
+    def __init__(self, *, checkpoint="scripted", most_requests=8192, step_seconds=0.001, **given):
+        self.checkpoint_digest = checkpoint
+        usual = {
+            "context_length": 200_000,
+            "vocabulary_size": 131_072,
+            "embedding_size": 8,
+            "generates": True,
+        }
+        self.capabilities = Capabilities(**usual | given)
+        self.most_requests = most_requests
+        self.step_seconds = step_seconds
+        self.running = {}
+        self.endings = []
+
+    @property
+    def load(self):
+        count = len(self.running)
+        return Load(running_count=count, waiting_count=0, used_page_count=count, page_count=100)
+
+    @property
+    def busy(self):
+        return bool(self.running or self.endings)
+
+    def submit(self, submission):
+        validate(submission, self.capabilities)
+        if len(self.running) >= self.most_requests:
+            raise QueueFullError(f"the queue holds its limit of {self.most_requests} requests")
+        self.running[submission.id] = (submission, [])
+
+    def cancel(self, id):
+        if id in self.running:
+            self.end(id, Outcome.CANCELLED)
+
+    def step(self):
+        salts = {submission.cache_salt for submission, _ in self.running.values()}
+        if "crash" in salts:
+            raise RuntimeError("the scripted engine crashed")
+        time.sleep(0.02 if "slow" in salts else self.step_seconds)
+        tokens = [
+            (id, new)
+            for id, (submission, reply) in list(self.running.items())
+            if submission.cache_salt != "hold" and (new := self.advance(submission, reply))
+        ]
+        endings, self.endings = self.endings, []
+        return Report(tokens=tokens, endings=endings, load=self.load)
+
+    def advance(self, submission, reply):
+        task, prompt = submission.task, submission.prompt
+        if isinstance(task, Embedding):
+            vector = [len(prompt), *prompt] + [0] * self.capabilities.embedding_size
+            size = task.dimensions or self.capabilities.embedding_size
+            self.end(submission.id, Outcome.EMBEDDED, vector[:size])
+            return []
+        start = len(reply)
+        for _ in range(min(4 if submission.cache_salt == "burst" else 1, task.max_tokens - start)):
+            reply.append(prompt[(len(reply) + task.choice) % len(prompt)])
+            if reply[-1] in task.stop_ids:
+                self.end(submission.id, Outcome.STOP)
+                return reply[start:]
+        if len(reply) == task.max_tokens:
+            self.end(submission.id, Outcome.LENGTH)
+        return reply[start:]
+
+    def end(self, id, outcome, embedding=()):
+        submission, _ = self.running.pop(id)
+        ending = Ending(
+            id=id,
+            outcome=outcome,
+            cached_token_count=len(submission.prompt) // 2,
+            queue_seconds=1,
+            prefill_seconds=2,
+            decode_seconds=300,
+            embedding=embedding,
+        )
+        self.endings.append(ending)
+
+
+if __name__ == "__main__":
+    folder, number, given = sys.argv[1:]
+    settings = json.loads(given)
+    template = settings.pop("chat_template", None)
+    prepare_process()
+    port = Port.claim("127.0.0.1", int(number))
+    serve_engine(
+        lambda: ScriptedEngine(**settings),
+        ModelSource(
+            name="echo", folder=Path(folder), tokenizer_mode="auto", chat_template=template
+        ),
+        port,
+        lambda: print(f"The scripted engine is ready at {port.address}", flush=True),
+    )

@@ -1,0 +1,183 @@
+"""The commands, as a person or a container runs them."""
+
+import dataclasses
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.services.pods import (
+    ROOT,
+    TWINPOD,
+    Pod,
+    environment,
+    eventually,
+    free_port,
+    only_line,
+    run_twinpod,
+    start,
+    start_scripted_engine,
+    without_modules,
+)
+from twinpod_engine.options import EngineOptions
+
+
+@pytest.fixture(scope="module")
+def parrot(smollm_folder):
+    """A server whose reply is the conversation so far."""
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}<|im_end|>"
+
+    with (
+        start_scripted_engine(smollm_folder, chat_template=template, context_length=256) as engine,
+        start("tokenizer", "--engine", engine.address) as pod,
+    ):
+        yield pod
+        assert "secret" not in pod.output + engine.output
+
+
+@pytest.mark.parametrize("command", ["serve", "engine"])
+def test_help_shows_every_engine_option_without_the_heavy_imports(command, tmp_path):
+    hidden = without_modules(tmp_path, "torch", "transformers", "huggingface_hub", "grpc")
+    shown = run_twinpod(command, "--help", **hidden).stdout
+    for field in dataclasses.fields(EngineOptions):
+        assert f"--{field.name.replace('_', '-')}" in shown
+        assert f"TWINPOD_{field.name.upper()}" in shown
+
+
+def test_variables_stand_for_flags(smollm_folder, tmp_path):
+    (tmp_path / "template.jinja").write_text("from a file")
+    port = free_port()
+    variables = {
+        "TWINPOD_MODEL": str(smollm_folder),
+        "TWINPOD_PORT": str(port),
+        "TWINPOD_CHAT_TEMPLATE": str(tmp_path / "template.jinja"),
+    }
+    with Pod([*TWINPOD, "tokenizer"], variables) as pod:
+        assert pod.address == f"127.0.0.1:{port}"
+        ids = pod.client.tokenize([{"role": "user", "content": "Hi"}]).token_ids
+        assert pod.client.detokenize(ids).text == "from a file"
+
+
+def test_models_lists_the_architectures_without_torch(tmp_path):
+    result = run_twinpod("models", **without_modules(tmp_path, "torch"))
+    assert {"LlamaForCausalLM", "MistralForCausalLM", "BertModel"} <= set(result.stdout.split())
+
+
+@pytest.mark.parametrize("command", ["serve", "engine"])
+def test_a_missing_extra_says_what_to_install(command, smollm_folder, tmp_path):
+    hidden = without_modules(tmp_path, "torch")
+    assert "twinpod[engine]" in only_line(run_twinpod(command, smollm_folder, "--port=0", **hidden))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "saying"),
+    [
+        (["tokenizer"], "MODEL"),
+        (["tokenizer", "--engine", "127.0.0.1:1", "--chat-template", "{{ 1 }}"], "twinpod engine"),
+        (["tokenizer", ROOT / "protos", "--chat-template", "missing.jinja"], "missing.jinja"),
+        (["tokenizer", ROOT / "protos", "--workers", 2], "no tokenizer"),
+        (["serve", ROOT / "protos"], "no tokenizer"),
+    ],
+)
+def test_a_start_that_cannot_work_gives_one_line(arguments, saying):
+    assert saying in only_line(run_twinpod(*arguments, "--port", 0))
+
+
+@pytest.mark.parametrize("command", ["chat", "bench", "health"])
+def test_a_client_command_names_the_address_that_does_not_answer(command):
+    address = f"127.0.0.1:{free_port()}"
+    assert address in only_line(run_twinpod(command, address, input="Hi\n"))
+
+
+def test_health_exits_with_zero_only_when_serving(parrot):
+    assert run_twinpod("health", parrot.address).returncode == 0
+
+    port = free_port()
+    with start("tokenizer", "--engine", f"127.0.0.1:{free_port()}", port=port) as pod:
+        eventually(pod.listeners)
+        result = run_twinpod("health", f"127.0.0.1:{port}")
+    assert (result.returncode, result.stdout) == (1, "NOT_SERVING\n")
+
+
+def test_chat_keeps_the_conversation_and_prints_text_as_text(parrot):
+    result = run_twinpod("chat", parrot.address, "--system", "secret", input="é\x1b[2J\n\nb\n")
+    first = "[system]secret[user]é[2J"
+    assert result.stdout.splitlines() == [first, f"{first}[assistant]{first}[user]b"]
+
+
+def test_chat_in_a_terminal_outlives_a_refused_turn(parrot):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"secret " * 300 + b"\nHi\n\x04")
+    result = subprocess.run(
+        [*TWINPOD, "chat", parrot.address],
+        stdin=terminal,
+        capture_output=True,
+        text=True,
+        env=environment({}),
+    )
+    os.close(keyboard)
+    os.close(terminal)
+    assert result.returncode == 0
+    assert "context length is 256" in result.stderr
+    assert "> [user]Hi\n" in result.stdout
+
+
+def test_bench_counts_every_token_over_several_processes(parrot):
+    flags = ["--concurrency=3", "--requests=7", "--prompt-words=20", "--reply-tokens=40"]
+    result = run_twinpod("bench", parrot.address, *flags, "--processes=2", "--json")
+
+    figures = json.loads(result.stdout)
+    assert (figures["requests"], figures["reply_tokens"]) == (7, 280)
+    assert figures["tokens_per_s"] == pytest.approx(280 / figures["seconds"], rel=0.05)
+    assert list(figures["first_token_ms"]) == list(figures["per_token_ms"]) == ["p50", "p90", "p99"]
+    assert "tokens/s" in run_twinpod("bench", parrot.address, *flags).stdout
+
+
+def test_the_example_streams_a_reply(parrot):
+    command = [sys.executable, ROOT / "examples/stream_reply.py", parrot.address]
+    assert "[user]Why" in subprocess.check_output(command, text=True, env=environment({}))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("Ctrl-C", 0), ("SIGTERM", 0), ("SIGKILL", -9), ("engine pod", 1), ("tokenizer worker", 1)],
+)
+def test_however_serve_ends_it_leaves_no_process(tiny_folder, ending, status):
+    with start("serve", tiny_folder, "--device", "cpu") as server:
+        engine, _ = server.inner_engine()
+        [worker] = server.listeners().keys() - {engine}
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        {
+            "Ctrl-C": lambda: os.killpg(server.process.pid, signal.SIGINT),
+            "SIGTERM": server.process.terminate,
+            "SIGKILL": server.process.kill,
+            "engine pod": engine.kill,
+            "tokenizer worker": worker.kill,
+        }[ending]()
+
+        assert server.process.wait() == status
+        eventually(lambda: all(map(has_ended, children)))
+        assert "Traceback" not in server.output
+        assert server.output.count("ready") == 1
+        if status == 1:
+            assert f"the {ending} was killed by SIGKILL" in server.output
+
+
+def test_too_little_memory_is_reported_with_no_traceback(tiny_folder):
+    flags = ["--device=cpu", "--cpu-kv-cache-gb=0.00001", "--max-model-len=512", "--port=0"]
+    result = run_twinpod("serve", tiny_folder, *flags)
+    assert result.returncode == 1
+    assert "512" in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr

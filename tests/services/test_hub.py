@@ -1,0 +1,116 @@
+"""Downloads, against a Hub of our own on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.services.pods import free_port, only_line, run_twinpod, start
+
+COMMIT = "c0ffee00" * 5
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the same files as acme/open and acme/gated."""
+
+    def do_GET(self):
+        match self.path.partition("?")[0].strip("/").split("/"):
+            case ["api", "models", "acme", "open" | "gated", "tree", *_]:
+                tree = [
+                    {"type": "file", "path": name, "size": len(data), "oid": self.digest(data)}
+                    for name, data in self.server.files.items()
+                ]
+                self.answer(200, json.dumps(tree).encode())
+            case ["api", "models", "acme", "open" | "gated" as name, *_]:
+                self.answer(200, json.dumps({"id": f"acme/{name}", "sha": COMMIT}).encode())
+            case ["acme", "open", "resolve", _, name]:
+                data = self.server.files[name]
+                if self.command == "GET":
+                    self.server.downloads.append(name)
+                self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": self.digest(data)})
+            case ["acme", "gated", *_]:
+                self.answer(401, headers={"X-Error-Code": "GatedRepo"})
+            case [*_, "forbidden", "revision", _]:
+                self.answer(403)
+            case _:
+                self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def digest(self, data):
+        return hashlib.sha1(data).hexdigest()
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(smollm_folder, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        real = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"]
+        server.files = {name: (smollm_folder / name).read_bytes() for name in real}
+        server.files |= {"model.safetensors": b"not weights", "pytorch_model.bin": b"nor these"}
+        server.downloads = []
+        server.variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+        }
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_tokenizer_pod_downloads_no_weights_and_then_starts_offline(hub, tmp_path):
+    arguments = ["acme/open", "--download-dir", tmp_path / "models"]
+    unreachable = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    for changes in [{}, {}, {"HF_HUB_OFFLINE": "1"}, unreachable]:
+        with start("tokenizer", *arguments, **hub.variables | changes) as pod:
+            assert pod.client.list_models().models[0].name == "acme/open"
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json", "tokenizer_config.json"]
+    assert (tmp_path / "models/models--acme--open").is_dir()
+
+    offline = run_twinpod("engine", *arguments, "--port", 0, **hub.variables, HF_HUB_OFFLINE="1")
+    assert "not fully cached" in only_line(offline)
+
+
+def test_an_engine_downloads_one_layout_of_weights_with_a_progress_bar(hub):
+    result = run_twinpod("engine", "acme/open", "--port", 0, **hub.variables)
+
+    assert {"model.safetensors", "pytorch_model.bin"} & set(hub.downloads) == {"model.safetensors"}
+    assert "100%" in result.stderr
+    assert result.returncode == 1  # The weights are damaged.
+    assert "Traceback" not in result.stderr
+
+
+def test_dummy_weights_need_no_download(hub):
+    flags = ["--load-format", "dummy", "--cpu-kv-cache-gb", 0.1, "--device", "cpu"]
+    with start("serve", "acme/open", *flags, **hub.variables) as server:
+        [part] = server.client.generate("Hi", max_tokens=2, ignore_eos=True, whole_choices=True)
+    assert len(part.token_ids) == 2
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "saying"),
+    [
+        ("acme/gated", {}, "ask for access at https://huggingface.co/acme/gated"),
+        ("acme/misspelt", {}, "check the name"),
+        ("acme/forbidden", {}, "check the name"),
+        ("/no/such/folder", {}, "neither a folder"),
+        ("acme/open", {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
+    ],
+)
+def test_a_model_that_cannot_be_had_gives_one_line(hub, model, changes, saying):
+    line = only_line(run_twinpod("serve", model, "--port", 0, **hub.variables | changes))
+    assert model in line
+    assert saying in line
