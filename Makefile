@@ -1,7 +1,53 @@
-BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT = $(or $(TWINPOD_PORT),50051)
+PYTHON ?= $(or $(wildcard .venv/bin/python),python3)
 
-.PHONY: protos
-protos:
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos \
-		--python_out=protos --grpc_python_out=protos --mypy_out=quiet:protos --mypy_grpc_out=quiet:protos \
-		protos/twinpod/v1/*.proto
+SHELL := bash
+BIN := .venv/bin
+SOURCES := $(CURDIR)/protos:$(CURDIR)/tokenizers:$(CURDIR)/kernels:$(CURDIR)/engine:$(CURDIR)/services
+
+.PHONY: install run test lint protos test-gpu bench
+
+install: .venv/installed-dev
+
+# The server's first line says that it is ready. If it fails instead, there is nothing to call.
+run: .venv/installed-engine
+	@exec $(BIN)/twinpod serve "$(MODEL)" --port $(PORT) $(ARGS) > >( \
+		read -r ready && echo "$$ready" && $(BIN)/python examples/first_call.py 127.0.0.1:$(PORT); cat)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/buf lint
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call write_stubs,build/stubs)
+	diff -rq -x '*.proto' -x '__*__*' build/stubs/twinpod/v1 protos/twinpod/v1 \
+		|| { echo 'The stubs are out of date: run `make protos`.'; exit 1; }
+
+protos: install
+	$(call write_stubs,protos)
+
+# These two install nothing, so that they run in any image that has PyTorch and Triton.
+test-gpu bench: export PYTHONPATH := $(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+test-gpu:
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+bench:
+	$(PYTHON) -m benchmarks.throughput $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+write_stubs = PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	protos/twinpod/v1/*.proto

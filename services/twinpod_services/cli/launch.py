@@ -22,7 +22,7 @@ from twinpod_tokenizers.bundle import bundle_file_names
 
 _log = logging.getLogger(__name__)
 
-_ENGINE_EXTRA = ("torch", "safetensors", "psutil")
+_ENGINE_EXTRA = ("torch", "transformers", "safetensors", "psutil")
 
 
 class Launch:
