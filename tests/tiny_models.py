@@ -13,7 +13,9 @@ SIZES = {
 }
 
 
-def save_tiny_model(folder, architecture="mistral", shard_size="1GB", **overrides):
+def save_tiny_model(
+    folder, architecture="mistral", shard_size="1GB", dtype=torch.float32, **overrides
+):
     """Return the model. Its weights are large enough that a wrong mask or position shows."""
     torch.manual_seed(0)
     if architecture == "bert":
@@ -30,5 +32,5 @@ def save_tiny_model(folder, architecture="mistral", shard_size="1GB", **override
                 parameter.normal_(std=1.2 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.normal_(mean=0 if name.endswith("bias") else 1, std=0.2)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return model.eval()

@@ -1,0 +1,44 @@
+"""What transformers makes of the same checkpoint and the same tokens."""
+
+from collections import Counter
+
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+
+@torch.no_grad()
+def reply_logits(model, reply):
+    """Give [reply tokens, vocabulary]: the logits that each token should have been drawn from."""
+    prompt, task = reply.submission.prompt, reply.submission.task
+    ids = torch.tensor([[*prompt, *task.generated, *reply.tokens]])
+    first = ids.shape[1] - len(reply.tokens)
+    rows = model(ids[:, :-1].to(model.device)).logits[0, first - 1 :].float().cpu()
+    return torch.stack(
+        [_edit(row, ids[:, :length], len(prompt), task) for length, row in enumerate(rows, first)]
+    )
+
+
+def _edit(logits, ids, prompt_length, task):
+    """The repetition penalty is transformers'. The others follow OpenAI's API reference."""
+    sampling, so_far = task.sampling, ids[0, prompt_length:].tolist()
+    repetition = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+    logits = repetition(ids, logits[None])[0]
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        for token, times in Counter(so_far).items():
+            logits[token] -= times * sampling.frequency_penalty + sampling.presence_penalty
+    for token, bias in sampling.logit_bias.items():
+        logits[token] += bias
+    if len(so_far) < task.min_tokens:
+        logits[list(task.stop_ids)] = -torch.inf
+    return logits
+
+
+def shortfall(logits, tokens):
+    """Give the furthest that a chosen token's logit is below the best of its row."""
+    return float((logits.amax(1) - logits[range(len(tokens)), tokens]).max())
+
+
+@torch.no_grad()
+def final_states(model, prompt):
+    ids = torch.tensor([prompt], device=model.device)
+    return model.base_model(ids).last_hidden_state[0].float().cpu()

@@ -1,0 +1,336 @@
+"""The whole engine on the Triton kernels, against transformers.
+
+On a GPU it runs in bfloat16, with CUDA graphs. Elsewhere Triton's interpreter runs the same
+scenarios in float32. Lengths are counted in pages, which are far shorter in the interpreter.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForCausalLM
+
+from tests.engine.driving import embedding, generation, random_tokens, serve
+from tests.engine.reference import final_states, reply_logits, shortfall
+from tests.tiny_models import save_tiny_model
+from twinpod_engine.errors import StartError
+from twinpod_engine.options import EngineOptions
+from twinpod_engine.report import Outcome
+from twinpod_engine.running.runner import Runner
+from twinpod_engine.scheduling import prefixes
+from twinpod_engine.startup import start_engine
+from twinpod_engine.submission import Sampling
+from twinpod_kernels.kernel_set import pytorch_kernels, triton_kernels
+from twinpod_kernels.norm import Norm
+from twinpod_kernels.sampling import pack_settings
+
+triton = pytest.importorskip("triton")
+
+GIB = 2**30
+CONTEXT_PAGES, CACHE_PAGES, STEP_PAGES = 64, 80, 16
+FLOAT32_ERROR = 1e-4
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    dtype: str
+    page: int
+    decoder_sizes: dict
+    encoder_sizes: dict
+
+    def tokens(self, pages, seed=0):
+        return random_tokens(max(int(pages * self.page), 1), seed)
+
+
+GPU = Machine(
+    "cuda",
+    "bfloat16",
+    page=16,
+    decoder_sizes={
+        "vocab_size": 5000,
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_attention_heads": 8,
+        "head_dim": 128,
+    },
+    encoder_sizes={"hidden_size": 128, "intermediate_size": 128},
+)
+INTERPRETER = Machine(
+    "cpu",
+    "float32",
+    page=2,
+    decoder_sizes={"num_key_value_heads": 1, "intermediate_size": 32},
+    encoder_sizes={"num_attention_heads": 1, "num_hidden_layers": 1},
+)
+on_gpu_only = pytest.mark.parametrize(
+    "machine", [pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder, and transformers' model of it in float32 and in the engine's dtype."""
+
+    folder: Path
+    exact: torch.nn.Module
+    rounded: torch.nn.Module
+
+    def logits_and_margin(self, reply):
+        """Two logits can swap places if they are closer than twice the error of transformers."""
+        exact, rounded = reply_logits(self.exact, reply), reply_logits(self.rounded, reply)
+        error = float((rounded - exact)[exact.isfinite()].abs().max())
+        return exact, 2 * max(error, FLOAT32_ERROR)
+
+    def assert_greedy(self, replies):
+        for reply in replies:
+            logits, margin = self.logits_and_margin(reply)
+            assert len(reply.tokens) == reply.submission.task.max_tokens
+            assert shortfall(logits, reply.tokens) <= margin
+
+    def assert_embedded(self, replies, pool):
+        """No vector is more than twice as far from the exact one as the worst of transformers."""
+        ours, theirs = [], []
+        for reply in replies:
+            prompt = reply.submission.prompt
+            exact, rounded = (pool(final_states(m, prompt)) for m in (self.exact, self.rounded))
+            ours.append((torch.tensor(reply.ending.embedding) - exact).norm() / exact.norm())
+            theirs.append((rounded - exact).norm() / exact.norm())
+        assert torch.stack(ours).max() <= 2 * max(*theirs, FLOAT32_ERROR)
+
+
+class Rig:
+    """An engine, with a record of what it did for the last submissions."""
+
+    def __init__(self, machine, checkpoint, **overrides):
+        options = EngineOptions(
+            device=machine.device,
+            dtype=machine.dtype,
+            block_size=machine.page,
+            max_num_seqs=20,
+            max_num_batched_tokens=STEP_PAGES * machine.page,
+            num_gpu_blocks_override=CACHE_PAGES,
+        )
+        options = replace(options, **overrides)
+        self.engine = start_engine(checkpoint.folder, options, triton_kernels())
+        self.plans, self.replay_count, self.compiled = [], 0, []
+
+    def serve(self, *submissions):
+        with (
+            spy(Runner, "launch") as launch,
+            spy(torch.cuda.CUDAGraph, "replay") as replay,
+            noting_compiles(self.compiled),
+        ):
+            replies = serve(self.engine, *submissions)
+        self.plans = [call.args[1] for call in launch.call_args_list]
+        self.replay_count = replay.call_count
+        return replies
+
+
+def spy(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def noting_compiles(names):
+    """The listener also hears of a kernel that is only loaded from Triton's cache on disk."""
+    return patch.object(
+        triton.knobs.compilation, "listener", lambda src, **_: names.append(src.name)
+    )
+
+
+def save_checkpoint(machine, folder, architecture, **settings):
+    dtype = getattr(torch, machine.dtype)
+    positions = CONTEXT_PAGES * machine.page
+    save_tiny_model(
+        folder, architecture, dtype=dtype, max_position_embeddings=positions, **settings
+    )
+    loader = AutoModel if architecture == "bert" else AutoModelForCausalLM
+    exact, rounded = (
+        loader.from_pretrained(folder, dtype=each, attn_implementation="eager").to(machine.device)
+        for each in (torch.float32, dtype)
+    )
+    return Checkpoint(folder, exact, rounded)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(GPU, id="gpu", marks=pytest.mark.gpu),
+        pytest.param(INTERPRETER, id="interpreter"),
+    ],
+)
+def machine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def start(machine):
+    """Gives a Rig. At the end, checks that none of them compiled a kernel while it served."""
+    rigs = []
+
+    def start(checkpoint, **overrides):
+        rigs.append(Rig(machine, checkpoint, **overrides))
+        return rigs[-1]
+
+    yield start
+    assert [name for rig in rigs for name in rig.compiled] == []
+
+
+@pytest.fixture(scope="module")
+def mistral(machine, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistral")
+    return save_checkpoint(machine, folder, "mistral", sliding_window=None, **machine.decoder_sizes)
+
+
+@pytest.fixture(scope="module")
+def rig(start, mistral):
+    return start(mistral)
+
+
+def mixed_batch(machine, seed):
+    """The longest prompt takes several steps, during which the others decode and end."""
+    shapes = [(0, 3), (1, 2), (2.5, 1), (40.5, 2)]
+    return [generation(machine.tokens(pages, seed), n * machine.page) for pages, n in shapes]
+
+
+def test_one_request_gets_the_greedy_tokens_of_transformers(machine, mistral, rig):
+    mistral.assert_greedy(rig.serve(generation(machine.tokens(2.5), 2 * machine.page)))
+
+
+def test_a_prompt_in_chunks_runs_beside_requests_that_decode(machine, mistral, rig):
+    mistral.assert_greedy(rig.serve(*mixed_batch(machine, seed=1)))
+    assert sum(0 < plan.decode_count < len(plan.rows) for plan in rig.plans) >= 2
+
+
+def test_a_second_turn_reuses_the_prompt_and_the_reply_of_the_first(machine, mistral, rig):
+    prompt = machine.tokens(5)
+    (first,) = rig.serve(generation(prompt, machine.page + 1))
+    (second,) = rig.serve(generation(prompt + first.tokens + machine.tokens(1), machine.page))
+    assert second.ending.cached_token_count == 6 * machine.page
+    mistral.assert_greedy([first, second])
+
+
+def test_preempted_requests_go_on_where_they_were(machine, mistral, rig):
+    prompts = [machine.tokens(pages, seed=2) for pages in (6, 5, 4, CACHE_PAGES - 19)]
+    replies = rig.serve(*(generation(prompt, 3 * machine.page) for prompt in prompts))
+    assert sum(len(plan.admissions) for plan in rig.plans) > len(prompts)
+    mistral.assert_greedy(replies)
+
+
+def test_groups_of_requests_read_their_shared_prefixes_once(machine, mistral, rig, monkeypatch):
+    monkeypatch.setattr(prefixes, "SHORTEST_PREFIX", 2 * machine.page)
+    monkeypatch.setattr(prefixes, "FEWEST_TOKENS_SAVED", 1)
+    long, middling, short = (machine.tokens(pages, seed=3) for pages in (33, 8, 3))
+    heads = [long, middling, short, long, [], middling, short, long]
+    prompts = [head + machine.tokens(1.5, seed) for seed, head in enumerate(heads)]
+    replies = rig.serve(*(generation(prompt, 2 * machine.page) for prompt in prompts))
+    groups = [Counter(group[1:] for group in plan.shared_prefixes) for plan in rig.plans]
+    assert Counter([(3, len(long)), (2, len(middling)), (2, len(short))]) in groups
+    mistral.assert_greedy(replies)
+
+
+def test_a_seed_gives_the_same_draws_alone_and_in_a_batch(machine, mistral, rig):
+    """Rounding differs with the batch, so each token must win its draw given the margin."""
+    prompt, count = machine.tokens(1.5, seed=4), 2 * machine.page
+
+    def seeded(choice):
+        return generation(prompt, count, Sampling(temperature=0.9, seed=7), choice=choice)
+
+    filtered = generation(prompt, count, Sampling(top_k=4, top_p=0.9, min_p=0.1))
+    (alone,) = rig.serve(seeded(0))
+    neighbour, other_choice, batched = rig.serve(filtered, seeded(1), seeded(0))
+
+    for reply in (alone, other_choice, batched):
+        logits, margin = mistral.logits_and_margin(reply)
+        logits[range(count), reply.tokens] += margin
+        settings = torch.tensor([pack_settings(0.9, 0, 1, 0, 7, reply.submission.task.choice)])
+        positions = torch.arange(count) + len(prompt)
+        drawn = pytorch_kernels().sample(logits, settings.int().repeat(count, 1), positions.int())
+        assert reply.tokens == drawn.tolist()
+    assert other_choice.tokens != batched.tokens
+    logits, margin = mistral.logits_and_margin(neighbour)
+    assert (logits[range(count), neighbour.tokens] >= logits.topk(4).values[:, -1] - margin).all()
+
+
+def test_penalties_bias_and_min_tokens_edit_only_their_own_logits(machine, mistral, rig):
+    prompt, count = [5, 6, *machine.tokens(1, seed=5)], 3 * machine.page
+    tempted = Sampling(temperature=0, logit_bias={5: 9, 6: 8, 7: 7})
+    penalized = replace(
+        tempted, repetition_penalty=1.5, presence_penalty=0.7, frequency_penalty=1.1
+    )
+    eager_to_stop = Sampling(temperature=0, logit_bias={9: 30})
+    *replies, stopped = rig.serve(
+        generation(prompt, count, penalized),
+        generation(prompt, count),
+        generation(prompt, count, tempted),
+        generation(prompt, count, eager_to_stop, min_tokens=3, stop_ids=frozenset({9})),
+    )
+    mistral.assert_greedy(replies)
+    assert (stopped.tokens[3:], stopped.ending.outcome) == ([9], Outcome.STOP)
+
+
+def test_a_decoder_embeds_beside_a_generation(machine, mistral, rig):
+    texts = [embedding(machine.tokens(pages, seed=6)) for pages in (0, 2.5, STEP_PAGES + 3)]
+    generated, *embedded = rig.serve(generation(machine.tokens(1, seed=6), machine.page), *texts)
+    mistral.assert_greedy([generated])
+    mistral.assert_embedded(embedded, lambda states: states[-1] / states[-1].norm())
+
+
+def test_a_sliding_window_hides_older_tokens(machine, start, tmp_path):
+    window = 5 * machine.page // 2
+    mistral = save_checkpoint(
+        machine, tmp_path, "mistral", sliding_window=window, **machine.decoder_sizes
+    )
+    submissions = [generation(machine.tokens(pages), 2 * machine.page) for pages in (1.5, 35)]
+    mistral.assert_greedy(start(mistral).serve(*submissions))
+
+
+def test_bert_embeds_texts_packed_without_padding(machine, start, tmp_path):
+    bert = save_checkpoint(machine, tmp_path, "bert", **machine.encoder_sizes)
+    rig = start(bert)
+    texts = [embedding(machine.tokens(pages)) for pages in (0, 1.5, 4, 20.5, CONTEXT_PAGES)]
+    replies = rig.serve(*texts) + rig.serve(embedding(machine.tokens(2.5)))
+    bert.assert_embedded(replies, lambda states: states.mean(0))
+
+
+@on_gpu_only
+def test_every_step_of_a_full_batch_is_replayed_from_a_graph(machine, mistral, rig):
+    submissions = [generation(machine.tokens(0.5, seed), 8 + seed) for seed in range(24)]
+    mistral.assert_greedy(rig.serve(*submissions))
+    assert max(len(plan.rows) for plan in rig.plans) == 20
+    assert rig.replay_count == len(rig.plans)
+
+
+@on_gpu_only
+def test_enforce_eager_replays_no_graph(machine, mistral, start):
+    rig = start(mistral, enforce_eager=True)
+    replies = rig.serve(*mixed_batch(machine, seed=7))
+    assert rig.replay_count == 0
+    mistral.assert_greedy(replies)
+
+
+@on_gpu_only
+def test_the_cache_takes_what_the_memory_share_leaves(machine, mistral, start):
+    torch.cuda.empty_cache()
+    share, total = torch.cuda.memory_reserved() + 3 * GIB, torch.cuda.mem_get_info()[1]
+    rig = start(mistral, num_gpu_blocks_override=None, gpu_memory_utilization=share / total)
+    replies = rig.serve(*mixed_batch(machine, seed=8))
+    assert share - 2 * GIB < torch.cuda.memory_reserved() <= share
+    mistral.assert_greedy(replies)
+
+
+@on_gpu_only
+def test_a_memory_share_with_no_room_for_a_cache_stops_the_start(mistral, start):
+    with pytest.raises(StartError, match="--gpu-memory-utilization allows"):
+        start(mistral, num_gpu_blocks_override=None, gpu_memory_utilization=1e-4)
+
+
+@on_gpu_only
+def test_the_check_on_compiles_notices_one(machine):
+    x, names = torch.ones(1, 7, device=machine.device), []
+    with noting_compiles(names):
+        triton_kernels().normalize(x, Norm(x[0], 1e-5), None)
+    assert len(names) == 1
