@@ -19,7 +19,9 @@ def tiny_mistral(tekken_file, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("mistral")
     shutil.copy(tekken_file, folder / "tekken.json")
-    return folder, save_tiny_model(folder, vocab_size=131_072)
+    model = save_tiny_model(folder, vocab_size=131_072)
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    return folder, model
 
 
 @pytest.fixture(scope="package")

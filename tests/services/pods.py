@@ -28,6 +28,7 @@ from twinpod.v1.engine_pb2_grpc import EngineServiceStub
 
 ROOT = Path(__file__).parents[2]
 TWINPOD = [sys.executable, "-m", "twinpod_services"]
+ENGINE_EXTRA = ["torch", "triton", "transformers", "safetensors", "psutil"]
 
 
 def eventually(condition):
@@ -45,7 +46,9 @@ def free_port():
 def environment(changes):
     folders = ["protos", "tokenizers", "kernels", "engine", "services"]
     path = [changes.get("PYTHONPATH"), *(str(ROOT / folder) for folder in folders)]
-    return os.environ | changes | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    # Several pods share the cores, where PyTorch's threads would spin while waiting for each other.
+    ours = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
+    return os.environ | changes | ours
 
 
 def run_twinpod(*arguments, input="", **changes):
@@ -70,15 +73,15 @@ def without_modules(folder, *names):
 
 
 class Pod(ExitStack):
-    def __init__(self, command, changes):
+    def __init__(self, command, variables, folder=ROOT):
         super().__init__()
         self._log = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)),
             stdout=self._log,
             stderr=self._log,
-            env=environment(changes),
-            cwd=ROOT,
+            env=variables,
+            cwd=folder,
             start_new_session=True,
         )
         self.callback(self.process.wait)
@@ -127,12 +130,12 @@ class Pod(ExitStack):
 
 
 def start(command, *arguments, port=0, **changes):
-    return Pod([*TWINPOD, command, *arguments, "--port", port], changes)
+    return Pod([*TWINPOD, command, *arguments, "--port", port], environment(changes))
 
 
 def start_scripted_engine(folder, port=0, **settings):
     module = "tests.services.scripted_engine"
-    return Pod([sys.executable, "-m", module, folder, port, json.dumps(settings)], {})
+    return Pod([sys.executable, "-m", module, folder, port, json.dumps(settings)], environment({}))
 
 
 def health(address, service=""):

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -57,7 +58,7 @@ def test_variables_stand_for_flags(smollm_folder, tmp_path):
         "TWINPOD_PORT": str(port),
         "TWINPOD_CHAT_TEMPLATE": str(tmp_path / "template.jinja"),
     }
-    with Pod([*TWINPOD, "tokenizer"], variables) as pod:
+    with Pod([*TWINPOD, "tokenizer"], environment(variables)) as pod:
         assert pod.address == f"127.0.0.1:{port}"
         ids = pod.client.tokenize([{"role": "user", "content": "Hi"}]).token_ids
         assert pod.client.detokenize(ids).text == "from a file"
@@ -78,6 +79,8 @@ def test_a_missing_extra_says_what_to_install(command, smollm_folder, tmp_path):
     ("arguments", "saying"),
     [
         (["tokenizer"], "MODEL"),
+        (["tokenizer", "--engine", "localhost"], "HOST:PORT"),
+        (["tokenizer", "--engine", "http://127.0.0.1:1"], "HOST:PORT"),
         (["tokenizer", "--engine", "127.0.0.1:1", "--chat-template", "{{ 1 }}"], "twinpod engine"),
         (["tokenizer", ROOT / "protos", "--chat-template", "missing.jinja"], "missing.jinja"),
         (["tokenizer", ROOT / "protos", "--workers", 2], "no tokenizer"),
@@ -138,9 +141,28 @@ def test_bench_counts_every_token_over_several_processes(parrot):
     assert "tokens/s" in run_twinpod("bench", parrot.address, *flags).stdout
 
 
-def test_the_example_streams_a_reply(parrot):
-    command = [sys.executable, ROOT / "examples/stream_reply.py", parrot.address]
-    assert "[user]Why" in subprocess.check_output(command, text=True, env=environment({}))
+def run_example(name, pod):
+    command = [sys.executable, ROOT / "examples" / name, pod.address]
+    return subprocess.check_output(command, text=True, env=environment({}))
+
+
+@pytest.mark.parametrize("name", ["stream_reply.py", "first_call.py"])
+def test_an_example_streams_a_reply(parrot, name):
+    assert "[user]Why" in run_example(name, parrot)
+
+
+def test_the_first_call_to_an_encoder_embeds(minilm_folder):
+    with (
+        start_scripted_engine(minilm_folder, generates=False) as engine,
+        start("tokenizer", "--engine", engine.address) as pod,
+    ):
+        assert "(8 values)" in run_example("first_call.py", pod)
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
+def test_the_printed_grpcurl_line_works(parrot):
+    line = run_example("first_call.py", parrot).strip().splitlines()[-1]
+    assert "FINISH_REASON_STOP" in subprocess.check_output(line, shell=True, text=True)
 
 
 def has_ended(process):
@@ -151,19 +173,25 @@ def has_ended(process):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"),
-    [("Ctrl-C", 0), ("SIGTERM", 0), ("SIGKILL", -9), ("engine pod", 1), ("tokenizer worker", 1)],
+    ("command", "ending", "status"),
+    [
+        ("serve", "Ctrl-C", 0),
+        ("serve", "engine pod", 1),
+        ("tokenizer", "SIGTERM", 0),
+        ("tokenizer", "SIGKILL", -9),
+        ("tokenizer", "tokenizer worker", 1),
+    ],
 )
-def test_however_serve_ends_it_leaves_no_process(tiny_folder, ending, status):
-    with start("serve", tiny_folder, "--device", "cpu") as server:
-        engine, _ = server.inner_engine()
-        [worker] = server.listeners().keys() - {engine}
+def test_however_a_command_ends_it_leaves_no_process(minilm_folder, command, ending, status):
+    with start(command, minilm_folder, "--workers", 2) as server:
+        public = server.address
+        worker = next(process for process, at in server.listeners().items() if at == public)
         children = psutil.Process(server.process.pid).children(recursive=True)
         {
             "Ctrl-C": lambda: os.killpg(server.process.pid, signal.SIGINT),
             "SIGTERM": server.process.terminate,
             "SIGKILL": server.process.kill,
-            "engine pod": engine.kill,
+            "engine pod": lambda: server.inner_engine()[0].kill(),
             "tokenizer worker": worker.kill,
         }[ending]()
 

@@ -36,6 +36,11 @@ def test_vectors_come_in_the_order_of_their_inputs(echo):
     assert reply.request_id
 
 
+def test_a_chat_reaches_the_engine_with_one_bos(echo):
+    reply = echo.embed([[{"role": "user", "content": "Hi"}]], dimensions=5)
+    assert reply.embeddings[0].values == [4, 1, 3, 37133, 4]
+
+
 def test_a_long_input_is_refused_or_truncated_inside_its_special_tokens(encoder):
     inputs = ["a", "a " * 8]
     with refused("inputs[1]", "context length is 6"):
@@ -55,6 +60,7 @@ def test_the_largest_batch_comes_back_whole(encoder):
         ({"inputs": []}, "inputs", "2048"),
         ({"inputs": ["a"] * 2049}, "inputs", "2048"),
         ({"inputs": ["a"] * 2048}, "inputs", str(64 * 2**20)),
+        ({"inputs": ["a", "a " * 2**22], "truncate": True}, "inputs[1]", "4194304"),
         ({"inputs": ["a", [-1]]}, "inputs[1]", "-1"),
         ({"inputs": [[{"role": "user"}]]}, "inputs[0].chat", "template"),
         ({"inputs": "a", "dimensions": 0}, "dimensions", "10000"),

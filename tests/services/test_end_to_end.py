@@ -10,6 +10,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.services.pods import (
+    ENGINE_EXTRA,
     engine_load,
     eventually,
     health,
@@ -108,7 +109,7 @@ def test_greedy_replies_equal_transformers_in_chunks_and_under_preemption(
     for hidden in ("triton", "torch"):
         (tmp_path / hidden).mkdir()
     no_triton = without_modules(tmp_path / "triton", "triton")
-    no_torch = without_modules(tmp_path / "torch", "torch")
+    no_torch = without_modules(tmp_path / "torch", *ENGINE_EXTRA)
     with (
         start("engine", smollm_folder, *ON_CPU, *cramped, **no_triton) as engine,
         start("tokenizer", "--engine", engine.address, **no_torch) as pod,
@@ -134,6 +135,19 @@ def test_a_seed_gives_the_same_draws_alone_beside_others_and_among_choices(serve
     assert ids_of(beside) == ids_of(choices, 0) == alone
     assert ids_of(choices, 1) != alone
     assert ids_of(unseeded) != ids_of(also_unseeded)
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_each_filter_at_its_narrowest_leaves_the_greedy_token(server, replies, narrowing):
+    sampling = {"temperature": 5, **narrowing}
+    parts = server.client.generate(chat(QUESTIONS[0]), max_tokens=3, sampling=sampling)
+    assert ids_of(parts) == replies[0][:3]
+
+
+def test_a_bias_forces_the_end_of_sequence_but_not_before_min_tokens(server, replies, tokenizer):
+    sampling = {"temperature": 0, "logit_bias": {tokenizer.eos_token_id: 100}}
+    parts = server.client.generate(chat(QUESTIONS[0]), min_tokens=3, sampling=sampling)
+    assert ids_of(parts) == [*replies[0][:3], tokenizer.eos_token_id]
 
 
 def test_a_stop_string_cuts_the_reply_inside_a_token(server, replies, tokenizer):
@@ -227,6 +241,7 @@ def test_a_mistral_with_the_real_tekken_file_agrees_with_its_makers(tiny_mistral
     expected = greedy_reply(model, mistral.encode_chat_completion(request).tokens)
 
     with start("serve", folder, *ON_CPU, "--workers", 2) as server:
-        parts = list(server.client.generate(chat(QUESTIONS[0]), **GREEDY))
+        # It is the model's generation_config.json that makes this greedy.
+        parts = list(server.client.generate(chat(QUESTIONS[0]), max_tokens=REPLY_LENGTH))
     assert ids_of(parts) == expected
     assert text_of(parts) == mistral.decode(expected)

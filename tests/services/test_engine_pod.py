@@ -103,6 +103,12 @@ def test_a_link_that_breaks_the_protocol_is_closed_alone(echo_engine, breach):
     wait_for_requests(echo_engine.address, 0)
 
 
+def test_the_link_takes_messages_over_the_default_limit_of_grpc(echo_engine):
+    with RawLink(echo_engine.address) as link:
+        link.order(generation(1, [100_000] * 2_000_000))
+        assert "has 2000000 tokens" in link.next_ending().refusal.reason
+
+
 def test_the_pod_exits_when_its_loop_raises(smollm_folder):
     with start_scripted_engine(smollm_folder) as engine, RawLink(engine.address) as link:
         link.order(generation(1, salt="crash"))

@@ -4,8 +4,8 @@ import asyncio
 import threading
 
 from twinpod_services.outbox import Outbox
+from twinpod_services.tokenizer_pod.offloading import run_sized
 from twinpod_services.tokenizer_pod.pacer import Mailbox, Pacer
-from twinpod_services.tokenizer_pod.tokenization import run_sized
 
 
 def test_an_outbox_gathers_small_items_and_sends_large_ones_apart_in_order():
@@ -55,3 +55,24 @@ def test_only_large_jobs_leave_the_event_loop():
     small, large = asyncio.run(threads())
     assert small is threading.current_thread()
     assert large is not threading.current_thread()
+
+
+def test_huge_jobs_go_one_at_a_time_and_hold_up_no_smaller_one():
+    order, release = [], threading.Event()
+
+    def first_huge():
+        release.wait()
+        order.append("first huge")
+
+    async def run():
+        huge = asyncio.gather(
+            run_sized(4_000_000, first_huge),
+            run_sized(4_000_000, lambda: order.append("second huge")),
+        )
+        await asyncio.sleep(0.05)
+        await run_sized(100_000, lambda: order.append("long"))
+        release.set()
+        await huge
+
+    asyncio.run(run())
+    assert order == ["long", "first huge", "second huge"]

@@ -164,7 +164,9 @@ def test_a_burst_of_thousands_of_calls_each_get_their_own_reply(echo_pod):
         ({"prompt": [131_072]}, "prompt", "131071"),
         ({"prompt": [-1]}, "prompt", "131071"),
         ({"prompt": [5] * 200_001}, "prompt", "200000"),
-        ({"prompt": "tea " * 15_000_000}, "prompt", "at least"),
+        ({"prompt": " " * 1_000_000}, "prompt.text", ""),
+        ({"prompt": "tea " * 2**20}, "prompt", "context length is 200000"),
+        ({"prompt": "tea " * 15_000_000}, "prompt", "at most 4194304"),
         ({"prompt": [{"content": "Hi"}]}, "prompt.chat.messages[0].role", "ROLE_USER"),
         (
             {"prompt": [{"role": "user", "content": [{}]}]},
@@ -194,6 +196,13 @@ def test_a_burst_of_thousands_of_calls_each_get_their_own_reply(echo_pod):
 def test_bad_input_is_refused_with_its_field_and_limit(echo, fields, field, saying):
     with refused(field, saying):
         list(echo.generate(**{"prompt": RED_GREEN_BLUE} | fields))
+
+
+def test_a_text_may_fill_the_context_but_not_pass_it(echo):
+    [part] = echo.generate(" a" * 199_999)
+    assert part.usage.prompt_token_count == 200_000  # with BOS
+    with refused("prompt", "at least 200001 tokens"):
+        list(echo.generate(" a" * 200_000))
 
 
 def test_every_limit_can_be_reached(echo):

@@ -57,8 +57,10 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(smollm_folder, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        real = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"]
+        real = ["tokenizer.json", "tokenizer_config.json", "vocab.json"]
         server.files = {name: (smollm_folder / name).read_bytes() for name in real}
+        config = json.loads((smollm_folder / "config.json").read_bytes())
+        server.files["config.json"] = json.dumps(config | {"num_hidden_layers": 1}).encode()
         server.files |= {"model.safetensors": b"not weights", "pytorch_model.bin": b"nor these"}
         server.downloads = []
         server.variables = {
@@ -80,7 +82,9 @@ def test_a_tokenizer_pod_downloads_no_weights_and_then_starts_offline(hub, tmp_p
     assert (tmp_path / "models/models--acme--open").is_dir()
 
     offline = run_twinpod("engine", *arguments, "--port", 0, **hub.variables, HF_HUB_OFFLINE="1")
-    assert "not fully cached" in only_line(offline)
+    assert offline.returncode == 1
+    assert "not fully cached" in offline.stderr.splitlines()[-1]  # after the download's bar
+    assert "Traceback" not in offline.stderr
 
 
 def test_an_engine_downloads_one_layout_of_weights_with_a_progress_bar(hub):

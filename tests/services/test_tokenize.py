@@ -1,6 +1,7 @@
 """TokenizeService and ModelService. Ids are mistral_common's, for tekken_240911.json."""
 
 import grpc
+import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -8,6 +9,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from tests.services.pods import refused
 from twinpod.v1.model_pb2 import Ability
 from twinpod.v1.prompt_pb2 import Prompt
+
+LARGEST = 4 * 2**20
 
 
 def test_chat_content_is_never_read_as_special_tokens(echo):
@@ -56,12 +59,59 @@ def test_messages_pass_the_default_limit_of_grpc_but_not_the_stated_one(echo):
         echo.tokenize("x" * 64 * 2**20)
 
 
+def test_a_text_of_the_stated_size_is_tokenized_whole(echo):
+    count = (LARGEST - 4) // len(" green")
+    assert echo.tokenize("red" + " green" * count + ".").token_ids == [
+        1,
+        2338,
+        *[11223] * count,
+        1046,
+    ]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "é" * (LARGEST // 2) + "!",
+        Prompt(tokens={"ids": [5] * (LARGEST + 1)}),
+        [{"role": "user", "content": "x" * (LARGEST // 2 + 1)}] * 2,
+        Prompt(fill_in_middle={"prefix": "x" * LARGEST, "suffix": "x"}),
+    ],
+    ids=["text", "tokens", "chat", "fill_in_middle"],
+)
+def test_a_prompt_over_the_stated_size_is_refused(echo, prompt):
+    with refused("prompt", f"at most {LARGEST}"):
+        echo.tokenize(prompt)
+
+
+def test_offsets_and_detokenize_have_the_same_limit(echo):
+    with refused("prompt", f"at most {LARGEST}"):
+        echo.tokenize("x" * (LARGEST + 1), return_offsets=True)
+    with refused("token_ids", f"at most {LARGEST}"):
+        echo.detokenize([5] * (LARGEST + 1))
+
+
+def test_a_chat_has_a_limit_on_its_parts_however_they_are_spread(echo):
+    assert echo.tokenize([{"role": "user", "content": [{"text": ""}] * 16_384}]).token_ids == [
+        1,
+        3,
+        4,
+    ]
+    for chat in (
+        [{"role": "user"}] * 16_385,
+        [{"role": "user", "content": [{"text": ""}] * 16_385}],
+    ):
+        with refused("prompt.chat", "16384"):
+            echo.tokenize(chat)
+
+
 def test_list_models_gives_the_engines_name_and_limits(echo):
     [model] = echo.list_models().models
 
     assert (model.name, model.embedding_size) == ("echo", 8)
     assert set(model.abilities) == set(Ability.values()) - {0}
     assert (model.limits.context_length, model.limits.max_choices) == (200_000, 128)
+    assert (model.limits.max_prompt_size, model.limits.max_chat_parts) == (LARGEST, 16_384)
     tokenizer = model.tokenizer
     assert (tokenizer.kind, tokenizer.vocabulary_size) == ("tekken", 131_072)
     assert (tokenizer.bos_token_id, tokenizer.eos_token_ids) == (1, [2])

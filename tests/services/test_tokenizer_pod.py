@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.services.pods import (
+    ENGINE_EXTRA,
     RawLink,
     engine_load,
     eventually,
@@ -39,7 +40,8 @@ def engine(smollm_folder):
 def test_without_an_engine_or_torch_the_pod_only_tokenizes(smollm_folder, tmp_path):
     template = "{{ messages[0].content }}!"
     flags = ["--chat-template", template, "--served-model-name", "smol"]
-    with start("tokenizer", smollm_folder, *flags, **without_modules(tmp_path, "torch")) as pod:
+    plain_install = without_modules(tmp_path, *ENGINE_EXTRA)
+    with start("tokenizer", smollm_folder, *flags, **plain_install) as pod:
         ids = pod.client.tokenize([{"role": "user", "content": "Hi"}]).token_ids
         assert pod.client.detokenize(ids).text == "Hi!"
         [model] = pod.client.list_models().models

@@ -159,6 +159,8 @@ class Limits(_message.Message):
     MAX_STOP_STRING_LENGTH_FIELD_NUMBER: _builtins.int
     MAX_STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_LOGIT_BIAS_ENTRIES_FIELD_NUMBER: _builtins.int
+    MAX_PROMPT_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_CHAT_PARTS_FIELD_NUMBER: _builtins.int
     context_length: _builtins.int
     """The most tokens in a prompt and one choice together; 0 without an engine."""
     max_message_bytes: _builtins.int
@@ -175,6 +177,10 @@ class Limits(_message.Message):
     """The most stop ids."""
     max_logit_bias_entries: _builtins.int
     """The most entries in a logit bias."""
+    max_prompt_size: _builtins.int
+    """The most UTF-8 bytes of text, or the most ids, in one prompt. Also the most ids to detokenize."""
+    max_chat_parts: _builtins.int
+    """The most content parts in one chat. A message that has none counts as one."""
     def __init__(
         self,
         *,
@@ -186,10 +192,12 @@ class Limits(_message.Message):
         max_stop_string_length: _builtins.int = ...,
         max_stop_token_ids: _builtins.int = ...,
         max_logit_bias_entries: _builtins.int = ...,
+        max_prompt_size: _builtins.int = ...,
+        max_chat_parts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "max_choices", b"max_choices", "max_embed_inputs", b"max_embed_inputs", "max_logit_bias_entries", b"max_logit_bias_entries", "max_message_bytes", b"max_message_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "max_chat_parts", b"max_chat_parts", "max_choices", b"max_choices", "max_embed_inputs", b"max_embed_inputs", "max_logit_bias_entries", b"max_logit_bias_entries", "max_message_bytes", b"max_message_bytes", "max_prompt_size", b"max_prompt_size", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,7 +34,7 @@ class TokenizeRequest(_message.Message):
     """Also say where each token lies in the text. For a text prompt only."""
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt:
-        """What to tokenize. It may be longer than the model's context."""
+        """What to tokenize. It may be longer than the model's context, up to `max_prompt_size`."""
 
     def __init__(
         self,

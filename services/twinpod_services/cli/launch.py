@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -23,6 +24,7 @@ from twinpod_tokenizers.bundle import bundle_file_names
 _log = logging.getLogger(__name__)
 
 _ENGINE_EXTRA = ("torch", "transformers", "safetensors", "psutil")
+_HOST_AND_PORT = re.compile(r"[^/\s,]+:\d+")
 
 
 class Launch:
@@ -48,6 +50,10 @@ class Launch:
         self._run(f"The engine pod for {source.name}", [_engine_job(source, options, self._port)])
 
     def tokenizer_pod(self, model: str | None, flags: ModelFlags, engines: Sequence[str]) -> None:
+        for address in engines:
+            # gRPC takes anything for a name that may yet resolve, and would wait for ever.
+            if not _HOST_AND_PORT.fullmatch(address):
+                raise FatalError(f"--engine is {address!r}; it must be HOST:PORT")
         if model is None and not engines:
             raise FatalError("give a MODEL, or an --engine to learn it from")
         if model is None and (flags.chat_template is not None or flags.tokenizer_mode != "auto"):

@@ -8,15 +8,15 @@ from twinpod_engine.submission import Embedding, Submission
 from twinpod_engine.validation import validate
 from twinpod_services.errors import CallError
 from twinpod_services.tokenizer_pod.calls import EmbedCall, Embeddings, Summary
-from twinpod_services.tokenizer_pod.limits import check_input_count, check_reply_size
-from twinpod_services.tokenizer_pod.link import Link, new_submission_id
-from twinpod_services.tokenizer_pod.served_model import ServedModel
-from twinpod_services.tokenizer_pod.tokenization import (
-    blaming,
-    encode_for_context,
-    run_sized,
-    work_for,
+from twinpod_services.tokenizer_pod.limits import (
+    check_input_count,
+    check_prompt_size,
+    check_reply_size,
 )
+from twinpod_services.tokenizer_pod.link import Link, new_submission_id
+from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
+from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tokenization import blaming, encode_for_context
 from twinpod_tokenizers.tokenizer import Tokenizer
 
 _BYTES_A_VALUE = 4
@@ -61,7 +61,9 @@ def _submissions(
     task = Embedding(dimensions=call.dimensions, normalize=call.normalize)
     submissions = []
     for index, prompt in enumerate(call.inputs):
-        with blaming(f"inputs[{index}]"):
+        field = f"inputs[{index}]"
+        check_prompt_size(field, prompt)
+        with blaming(field):
             if call.truncate:
                 ids = tokenizer.encode_truncated(prompt, capabilities.context_length)
             else:

@@ -12,14 +12,10 @@ from twinpod_services.tokenizer_pod.calls import GenerateCall, Part, Summary
 from twinpod_services.tokenizer_pod.choice import Choice
 from twinpod_services.tokenizer_pod.limits import check_generate_call
 from twinpod_services.tokenizer_pod.link import new_submission_id
+from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.pacer import Mailbox, Pacer
 from twinpod_services.tokenizer_pod.served_model import ServedModel
-from twinpod_services.tokenizer_pod.tokenization import (
-    blaming,
-    encode_for_context,
-    run_sized,
-    work_for,
-)
+from twinpod_services.tokenizer_pod.tokenization import blaming, encode_for_context
 
 
 async def generate(

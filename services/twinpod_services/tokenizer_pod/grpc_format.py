@@ -67,14 +67,19 @@ def read_prompt(prompt: prompt_pb2.Prompt, field: str) -> Prompt:
         case "tokens":
             return TokensPrompt(prompt.tokens.ids)
         case "chat":
-            messages = [
-                _read_message(message, f"{field}.chat.messages[{index}]")
-                for index, message in enumerate(prompt.chat.messages)
-            ]
-            return ChatPrompt(messages, prompt.chat.continue_final_message)
+            return _read_chat(prompt.chat, f"{field}.chat")
         case "fill_in_middle":
             return FillInMiddlePrompt(prompt.fill_in_middle.prefix, prompt.fill_in_middle.suffix)
     raise invalid(field, "needs one of text, tokens, chat and fill_in_middle")
+
+
+def _read_chat(chat: prompt_pb2.Chat, field: str) -> ChatPrompt:
+    messages, part_count = [], 0
+    for index, message in enumerate(chat.messages):
+        part_count += len(message.content) or 1
+        limits.check_part_count(field, part_count)  # Before millions of them are built.
+        messages.append(_read_message(message, f"{field}.messages[{index}]"))
+    return ChatPrompt(messages, chat.continue_final_message)
 
 
 def _read_message(message: prompt_pb2.Message, field: str) -> Message:
@@ -153,6 +158,8 @@ def write_model(model: ServedModel) -> model_pb2.Model:
         limits=model_pb2.Limits(
             context_length=capabilities.context_length if capabilities else 0,
             max_message_bytes=MAX_MESSAGE_BYTES,
+            max_prompt_size=limits.MAX_PROMPT_SIZE,
+            max_chat_parts=limits.MAX_CHAT_PARTS,
             max_choices=limits.MAX_CHOICES,
             max_embed_inputs=limits.MAX_EMBED_INPUTS,
             max_stop_strings=limits.MAX_STOP_STRINGS,

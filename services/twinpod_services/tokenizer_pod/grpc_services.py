@@ -23,9 +23,9 @@ from twinpod_services.tokenizer_pod import grpc_format, tokenization
 from twinpod_services.tokenizer_pod.catalog import Catalog
 from twinpod_services.tokenizer_pod.embedding import embed
 from twinpod_services.tokenizer_pod.generation import generate
+from twinpod_services.tokenizer_pod.offloading import run_sized
 from twinpod_services.tokenizer_pod.pacer import Pacer
 from twinpod_services.tokenizer_pod.served_model import Ability
-from twinpod_services.tokenizer_pod.tokenization import run_sized
 
 # What the model must be able to do for each service to be SERVING.
 SERVICES = {
@@ -103,7 +103,7 @@ class PublicServices(
 
 
 async def _read(request: Message, read: Callable[[], Call]) -> Call:
-    """Reading is far cheaper than tokenizing, but a chat can have a million messages."""
+    """Reading is far cheaper than tokenizing, but a batch can have millions of messages."""
     return await run_sized(request.ByteSize() // 16, read)
 
 

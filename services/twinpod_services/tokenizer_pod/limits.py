@@ -1,9 +1,21 @@
 """The stated limits of a call. Those of one submission are in `twinpod_engine.validation`."""
 
+from collections.abc import Sized
+
 from twinpod.transport import MAX_MESSAGE_BYTES
 from twinpod_services.errors import invalid
 from twinpod_services.tokenizer_pod.calls import GenerateCall
+from twinpod_tokenizers.prompts import (
+    ChatPrompt,
+    FillInMiddlePrompt,
+    Prompt,
+    TextPrompt,
+    TokensPrompt,
+)
 
+# In bytes of text, or in ids. A Hugging Face tokenizer needs up to 200 times that in memory.
+MAX_PROMPT_SIZE = 4 * 2**20
+MAX_CHAT_PARTS = 16_384
 MAX_CHOICES = 128
 MAX_EMBED_INPUTS = 2048
 MAX_STOP_STRINGS = 32
@@ -13,12 +25,37 @@ MAX_STOP_TOKEN_IDS = 128
 
 
 def check_generate_call(call: GenerateCall) -> None:
+    check_prompt_size("prompt", call.prompt)
     if not 1 <= call.n <= MAX_CHOICES:
         raise invalid("n", f"is {call.n}; it must be from 1 to {MAX_CHOICES}")
     _check_count("stop_token_ids", len(call.stop_token_ids), "ids", 0, MAX_STOP_TOKEN_IDS)
     _check_count("stop", len(call.stop), "strings", 0, MAX_STOP_STRINGS)
     for index, stop in enumerate(call.stop):
         _check_count(f"stop[{index}]", len(stop), "characters", 1, MAX_STOP_STRING_LENGTH)
+
+
+def check_prompt_size(field: str, prompt: Prompt) -> None:
+    match prompt:
+        case TokensPrompt(ids=ids):
+            check_id_count(field, ids)
+            return
+        case TextPrompt(text=text):
+            texts = [text]
+        case FillInMiddlePrompt(prefix=prefix, suffix=suffix):
+            texts = [prefix, suffix]
+        case ChatPrompt(messages=messages):
+            texts = [part.text for message in messages for part in message.content]
+    size = sum(len(text.encode(errors="replace")) for text in texts)
+    _check_count(field, size, "bytes of text", 0, MAX_PROMPT_SIZE)
+
+
+def check_id_count(field: str, ids: Sized) -> None:
+    _check_count(field, len(ids), "ids", 0, MAX_PROMPT_SIZE)
+
+
+def check_part_count(field: str, count: int) -> None:
+    if count > MAX_CHAT_PARTS:
+        raise invalid(field, f"has more than {MAX_CHAT_PARTS} parts in all its messages")
 
 
 def check_input_count(count: int) -> None:
@@ -34,4 +71,5 @@ def check_reply_size(field: str, size: int) -> None:
 
 def _check_count(field: str, count: int, unit: str, least: int, most: int) -> None:
     if not least <= count <= most:
-        raise invalid(field, f"has {count} {unit}; it must have from {least} to {most}")
+        bounds = f"from {least} to {most}" if least else f"at most {most}"
+        raise invalid(field, f"has {count} {unit}; it must have {bounds}")

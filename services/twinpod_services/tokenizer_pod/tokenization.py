@@ -1,49 +1,18 @@
-"""Prompts to ids and ids to text, without holding up the streams that share the event loop."""
+"""Prompts to ids and ids to text, with each failure blamed on a field of the request."""
 
-import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 from twinpod_engine.errors import InvalidSubmissionError
 from twinpod_engine.validation import check_ids
 from twinpod_services.errors import invalid
+from twinpod_services.tokenizer_pod.limits import check_id_count, check_prompt_size
+from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.served_model import ServedModel
 from twinpod_tokenizers.detokenizer import detokenize as detokenize_whole
 from twinpod_tokenizers.errors import InvalidPromptError
-from twinpod_tokenizers.prompts import (
-    ChatPrompt,
-    FillInMiddlePrompt,
-    Prompt,
-    TextPrompt,
-    TokensPrompt,
-)
+from twinpod_tokenizers.prompts import Prompt, TextPrompt
 from twinpod_tokenizers.tokenizer import TextRange, Tokenizer
-
-Result = TypeVar("Result")
-
-# Work is measured in characters of plain text. This much takes about a millisecond.
-_MOST_INLINE_WORK = 4096
-# What a prompt or a message costs, however short.
-_FIXED_WORK = 128
-
-
-async def run_sized(work: int, function: Callable[[], Result]) -> Result:
-    """Small jobs run in place, since the hop to a thread would cost more than it spares others."""
-    return function() if work <= _MOST_INLINE_WORK else await asyncio.to_thread(function)
-
-
-def work_for(prompt: Prompt) -> int:
-    match prompt:
-        case TextPrompt(text=text):
-            return _FIXED_WORK + len(text)
-        case TokensPrompt(ids=ids):
-            return _FIXED_WORK + len(ids) // 4
-        case FillInMiddlePrompt(prefix=prefix, suffix=suffix):
-            return _FIXED_WORK + len(prefix) + len(suffix)
-        case ChatPrompt(messages=messages):
-            texts = (part.text for message in messages for part in message.content)
-            return _FIXED_WORK * len(messages) + sum(map(len, texts))
 
 
 @contextmanager
@@ -59,15 +28,23 @@ def blaming(prompt_field: str) -> Iterator[None]:
 
 
 def encode_for_context(tokenizer: Tokenizer, prompt: Prompt, context_length: int) -> list[int]:
-    """Refuse a prompt that is plainly too long before spending seconds on it."""
-    if (least := tokenizer.least_token_count(prompt)) > context_length:
-        raise InvalidSubmissionError(
-            "prompt", f"has at least {least} tokens; the context length is {context_length}"
-        )
-    return tokenizer.encode(prompt)
+    """Refuse a prompt that is too long from its length or its head, without encoding it all."""
+
+    def check(least: int) -> None:
+        if least > context_length:
+            raise InvalidSubmissionError(
+                "prompt", f"has at least {least} tokens; the context length is {context_length}"
+            )
+
+    if work_for(prompt) > context_length:  # The bound costs a chat a second layout.
+        check(tokenizer.least_token_count(prompt))
+    ids = tokenizer.encode_truncated(prompt, context_length + 1)
+    check(len(ids))
+    return ids
 
 
 async def tokenize(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    check_prompt_size("prompt", prompt)
     with blaming("prompt"):
         return await run_sized(work_for(prompt), lambda: tokenizer.encode(prompt))
 
@@ -77,6 +54,7 @@ async def tokenize_with_offsets(
 ) -> tuple[list[int], list[TextRange]]:
     if not isinstance(prompt, TextPrompt):
         raise invalid("return_offsets", "needs a text prompt")
+    check_prompt_size("prompt", prompt)
     with blaming("prompt"):
         return await run_sized(work_for(prompt), lambda: tokenizer.encode_with_offsets(prompt))
 
@@ -84,6 +62,7 @@ async def tokenize_with_offsets(
 async def detokenize(
     model: ServedModel, token_ids: Sequence[int], *, skip_special_tokens: bool
 ) -> str:
+    check_id_count("token_ids", token_ids)
     vocabulary = model.tokenizer.vocabulary
     # A model can generate ids past its tokenizer's last, which have no text.
     size = max(vocabulary.size, model.capabilities().vocabulary_size if model.links else 0)
