@@ -15,8 +15,9 @@ run: .venv/installed-engine
 	@exec $(BIN)/twinpod serve "$(MODEL)" --port $(PORT) $(ARGS) > >( \
 		read -r ready && echo "$$ready" && $(BIN)/python examples/first_call.py 127.0.0.1:$(PORT); cat)
 
+# A file for each core. PyTorch's own threads would only spin, waiting for each other.
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -1,0 +1,19 @@
+# The engine pod. PyTorch's wheels bring CUDA, and the container runtime brings the driver.
+# Build it from the repository's root.
+FROM python:3.11-slim
+
+# Triton compiles its kernels' launchers with the system's C compiler.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
+RUN --mount=type=bind,target=/src --mount=type=cache,target=/root/.cache/pip \
+    pip install --constraint /src/constraints.txt '/src[engine]'
+
+RUN useradd --create-home --uid 1000 twinpod && install --directory --owner twinpod /cache
+USER 1000
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
+
+EXPOSE 50052
+ENTRYPOINT ["twinpod"]
+CMD ["engine", "--host=0.0.0.0"]

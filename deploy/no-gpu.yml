@@ -1,0 +1,4 @@
+# Laid over docker-compose.yml, this asks for no GPU. The engine then runs on the CPU.
+services:
+  engine:
+    deploy: !reset null

@@ -1,0 +1,51 @@
+# With a GPU:   docker compose up
+# With none:    docker compose -f docker-compose.yml -f deploy/no-gpu.yml up
+# MODEL, PORT, WORKERS and HF_TOKEN come from the shell or from .env. See docs/deployment.md.
+name: twinpod
+
+services:
+  engine:
+    build:
+      context: .
+      dockerfile: deploy/engine.Dockerfile
+    command: [engine, --host=0.0.0.0, --port=50052]
+    environment:
+      TWINPOD_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      HF_TOKEN:
+    env_file:
+      - path: .env # for any other TWINPOD_* setting
+        required: false
+    volumes:
+      - cache:/cache
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
+    healthcheck:
+      test: [CMD, twinpod, health, "127.0.0.1:50052"]
+      interval: 10s
+      start_period: 30m # The first start downloads the model.
+    restart: unless-stopped
+
+  # It learns the model from the engine, so it needs neither the Hub nor the cache.
+  tokenizer:
+    build:
+      context: .
+      dockerfile: deploy/tokenizer.Dockerfile
+    command: [tokenizer, --host=0.0.0.0, --port=50051, --engine=engine:50052]
+    environment:
+      TWINPOD_WORKERS: ${WORKERS:-2}
+    ports:
+      - 127.0.0.1:${PORT:-50051}:50051
+    depends_on: [engine]
+    healthcheck:
+      test: [CMD, twinpod, health, "127.0.0.1:50051"]
+      interval: 10s
+      start_period: 30m
+    restart: unless-stopped
+
+volumes:
+  cache:

@@ -1,0 +1,76 @@
+"""docker-compose.yml, with no Docker engine: each service's command runs as a local process."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from tests.services.pods import ROOT, TWINPOD, Pod, environment, free_port, run_twinpod, text_of
+
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+
+
+def with_defaults(text):
+    return re.sub(r"\$\{\w+:-(.*?)\}", r"\1", text)
+
+
+def instruction(service, name):
+    dockerfile = (ROOT / service["build"]["dockerfile"]).read_text()
+    return json.loads(re.search(rf"^{name} (.*)", dockerfile, re.MULTILINE)[1])
+
+
+class Loopback:
+    """Stands for the Compose network: every host is this machine, and every port a free one."""
+
+    def __init__(self):
+        self.ports = {"50051": free_port(), "50052": free_port()}
+
+    def translate(self, argument):
+        argument = re.sub(r"(?<==)(0\.0\.0\.0|engine(?=:))", "127.0.0.1", argument)
+        return re.sub(r"5005[12]", lambda port: str(self.ports[port[0]]), argument)
+
+    def start(self, service):
+        assert instruction(service, "ENTRYPOINT") == ["twinpod"]
+        variables = {name: with_defaults(v) for name, v in service["environment"].items() if v}
+        return Pod([*TWINPOD, *map(self.translate, service["command"])], environment(variables))
+
+    def is_healthy(self, service):
+        form, program, *arguments = service["healthcheck"]["test"]
+        assert (form, program) == ("CMD", "twinpod")
+        return run_twinpod(*map(self.translate, arguments)).returncode == 0
+
+
+def test_the_services_turn_healthy_and_answer_on_the_published_port():
+    network, engine, tokenizer = Loopback(), SERVICES["engine"], SERVICES["tokenizer"]
+    with network.start(tokenizer) as pod:
+        assert not network.is_healthy(tokenizer)
+        with network.start(engine):
+            chat = [{"role": "user", "content": "What is the capital of France?"}]
+            reply = pod.client.generate(chat, max_tokens=12, sampling={"temperature": 0})
+            assert "Paris" in text_of(reply)
+            assert network.is_healthy(engine)
+            assert network.is_healthy(tokenizer)
+
+    [published] = tokenizer["ports"]
+    assert network.translate(published.rpartition(":")[2]) == pod.port
+
+
+def test_pods_listen_for_each_other_but_only_loopback_is_published():
+    assert all("--host=0.0.0.0" in service["command"] for service in SERVICES.values())
+    published = [port for service in SERVICES.values() for port in service.get("ports", [])]
+    assert list(map(with_defaults, published)) == ["127.0.0.1:50051:50051"]
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
+@pytest.mark.parametrize(("overlay", "has_gpu"), [([], True), (["-f", "deploy/no-gpu.yml"], False)])
+def test_compose_accepts_the_files(overlay, has_gpu):
+    command = ["docker-compose", "-f", "docker-compose.yml", *overlay, "config", "--format=json"]
+    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"MODEL": "acme/model"})
+
+    engine = json.loads(output)["services"]["engine"]
+    assert engine["environment"]["TWINPOD_MODEL"] == "acme/model"
+    assert ("nvidia" in json.dumps(engine)) is has_gpu
