@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from twinpod_kernels import attention_work
 from twinpod_kernels.attention_work import HeadShape
@@ -16,6 +17,7 @@ from twinpod_kernels.launch_triton import (
     await_inputs,
     current_gpu,
     launch,
+    prefetch,
 )
 from twinpod_kernels.softmax_triton import (
     KeyLayout,
@@ -32,8 +34,8 @@ SPLIT_FIELDS = tl.constexpr(attention_work.SPLIT_FIELDS)
 
 class Operands(NamedTuple):
     queries: tl.tensor  # [tokens, heads, head_size]
-    keys: tl.tensor  # [kv_heads, slots, head_size]
-    values: tl.tensor
+    key_heads: tl.tensor  # [kv_heads, slots, head_size]
+    value_heads: tl.tensor  # inside a kernel, a field named `values` would be hidden
     out: tl.tensor
     partials: tl.tensor
     rows: tl.tensor
@@ -51,6 +53,9 @@ class Pipeline(NamedTuple):
     block: int  # keys a turn
     warps: int
     stages: int
+    mode: int = 0
+    prefetch: int = 0
+    registers: int | None = None
 
 
 def tile_pipeline(shape: HeadShape) -> Pipeline:
@@ -90,10 +95,40 @@ def _attend(
     )
 
     def run(kernel: triton.JITFunction, items: Tensor, pipeline: Pipeline, *more: object) -> None:
-        sizes = (head_size, keys.stride(1), page_size, window, pipeline.block)
+        sizes = (
+            head_size,
+            keys.stride(1),
+            page_size,
+            window,
+            pipeline.block,
+            pipeline.mode,
+            pipeline.prefetch,
+        )
         layout = KeyLayout(*map(tl.constexpr, sizes))
-        options = {"num_warps": pipeline.warps, "num_stages": pipeline.stages}
-        launch(kernel, (shape.kv_heads, len(items)), operands, layout, items, *more, **options)
+        options = {
+            "num_warps": pipeline.warps,
+            "num_stages": pipeline.stages,
+            "maxnreg": pipeline.registers,
+        }
+        blocks = None
+        if pipeline.mode == 2:
+            blocks = TensorDescriptor(
+                keys,
+                [2 * keys.numel() // head_size, head_size],
+                [head_size, 1],
+                [pipeline.block, width],
+            )
+        launch(
+            kernel,
+            (shape.kv_heads, len(items)),
+            operands,
+            layout,
+            blocks,
+            keys.shape[1],
+            items,
+            *more,
+            **options,
+        )
 
     if tile_count:
         run(_attend_tiles, batch.tiles, tile_pipeline(shape), shape.tile_rows)
@@ -109,7 +144,12 @@ def _attend(
 
 @triton.jit
 def _attend_tiles(
-    operands: Operands, layout: KeyLayout, tiles: tl.tensor, ROWS: tl.constexpr
+    operands: Operands,
+    layout: KeyLayout,
+    blocks: tl.tensor,
+    slot_count: tl.tensor,
+    tiles: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> None:
     """One program attends for one tile's tokens, in the query heads of one KV head."""
     kv_head, item = tl.program_id(0), tl.program_id(1)
@@ -125,7 +165,7 @@ def _attend_tiles(
     live = members < token_count
     tokens = first_token + tl.minimum(members, token_count - 1)
     heads = kv_head * operands.GROUP + tl.arange(0, ROWS) % operands.GROUP
-    source = _key_source(operands, layout, kv_head, first_token)
+    source = _key_source(operands, layout, kv_head, first_token, blocks, slot_count)
     if layout.PAGE_SIZE:
         last_visible = tl.load(operands.positions + tokens)
     else:
@@ -156,6 +196,8 @@ def _attend_tiles(
 def _attend_splits(
     operands: Operands,
     layout: KeyLayout,
+    blocks: tl.tensor,
+    slot_count: tl.tensor,
     splits: tl.tensor,
     counters: tl.tensor,
     own_partials: tl.tensor,
@@ -176,13 +218,25 @@ def _attend_splits(
     tokens = tl.full((ROWS,), token, tl.int32)
     live = tl.arange(0, ROWS) < operands.GROUP
     heads = kv_head * operands.GROUP + tl.arange(0, ROWS) % operands.GROUP
-    source = _key_source(operands, layout, kv_head, token)
+    source = _key_source(operands, layout, kv_head, token, blocks, slot_count)
     position = tl.load(operands.positions + token)
     if layout.WINDOW:
         start = tl.maximum(start, position + 1 - layout.WINDOW)
     part_keys = tl.cdiv(position + 1 - start, parts * layout.BLOCK) * layout.BLOCK
     start += part * part_keys
     end = tl.minimum(start + part_keys, position + 1)
+    if layout.PREFETCH:
+        early = tl.minimum(start + tl.arange(0, layout.PREFETCH), end - 1)
+        early = (
+            tl.load(source.pages + early // layout.PAGE_SIZE) * layout.PAGE_SIZE
+            + early % layout.PAGE_SIZE
+        )
+        lines = (
+            early[:, None].to(tl.int64) * layout.STRIDE
+            + tl.arange(0, operands.WIDTH // 64)[None, :] * 64
+        )
+        prefetch(source.key_head + lines)
+        prefetch(source.value_head + lines)
 
     await_inputs()
     queries = _load_queries(operands, layout, tokens, heads)
@@ -213,13 +267,25 @@ def _attend_splits(
 
 @triton.jit
 def _key_source(
-    operands: Operands, layout: KeyLayout, kv_head: tl.tensor, token: tl.tensor
+    operands: Operands,
+    layout: KeyLayout,
+    kv_head: tl.tensor,
+    token: tl.tensor,
+    blocks: tl.tensor,
+    slot_count: tl.tensor,
 ) -> KeySource:
     offset = kv_head.to(tl.int64) * operands.kv_head_stride
     if layout.PAGE_SIZE == 0:  # the keys are the batch's own, from the request's first token on
         offset += (token - tl.load(operands.positions + token)).to(tl.int64) * layout.STRIDE
     pages = operands.page_table + tl.load(operands.rows + token) * operands.PAGES_STRIDE
-    return KeySource(operands.keys + offset, operands.values + offset, pages)
+    return KeySource(
+        operands.key_heads + offset,
+        operands.value_heads + offset,
+        0 if blocks is None else blocks,
+        kv_head * slot_count,
+        (kv_head + tl.num_programs(0)) * slot_count,
+        pages,
+    )
 
 
 @triton.jit

@@ -18,6 +18,7 @@ TILE_FIELDS = 6
 SPLIT_FIELDS = 6
 
 _FEWEST_KEYS = 256  # a shorter part costs more to merge than it saves
+_ALIGNMENT = 128  # tiles start at multiples of this, so that a block of keys lies in one page
 _PROGRAMS = 256  # enough to fill a large GPU
 
 
@@ -98,13 +99,15 @@ def _shared_tiles(
     partial = 0
     for first, count, length in prefixes:
         parts = max(min(shape.shared_tiles // uncut, length // _FEWEST_KEYS), 1)
+        units = length // _ALIGNMENT
+        cuts = [*(units * part // parts * _ALIGNMENT for part in range(parts)), length]
         members = shared[first : first + count]
         members[:] = (length, partial, parts)
         members[:, 1] += np.arange(count, dtype=np.int32) * parts
         for start in range(0, count, shape.tile_tokens):
             tokens = (first + start, min(shape.tile_tokens, count - start))
             for part in range(parts):
-                keys = (length * part // parts, length * (part + 1) // parts)
+                keys = cuts[part : part + 2]
                 tiles.append((*tokens, *keys, partial + start * parts + part, parts))
         partial += count * parts
     return tiles

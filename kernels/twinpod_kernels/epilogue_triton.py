@@ -73,7 +73,7 @@ def left_column(pairs: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _apply(
     product: tl.tensor,
-    target: Any,
+    target: "tl.tensor | tl.tuple",
     STORE: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from twinpod_kernels import attention, linear, norm, sampling
+from twinpod_kernels import attention, experts, linear, norm, sampling
 from twinpod_kernels.batch import Batch
 from twinpod_kernels.epilogue import Epilogue
 
@@ -19,6 +19,7 @@ class Kernels:
     linear: Callable[[Tensor, linear.Weights, norm.Norm | None, Epilogue | None], Tensor]
     attend_to_cache: Callable[[Tensor, Tensor, Batch, int | None], Tensor]
     attend_both_ways: Callable[[Tensor, Tensor, Tensor, Batch], Tensor]
+    mix_experts: Callable[[Tensor, Tensor, experts.Experts, Tensor], None]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
     # Inside this context, calls compile what they need, all at once, and may return garbage.
     compiling: Callable[[], AbstractContextManager[object]]
@@ -30,6 +31,7 @@ def pytorch_kernels() -> Kernels:
         linear=linear.linear,
         attend_to_cache=attention.attend_to_cache,
         attend_both_ways=attention.attend_both_ways,
+        mix_experts=experts.mix_experts,
         sample=sampling.sample,
         compiling=nullcontext,
     )
@@ -39,6 +41,7 @@ def triton_kernels() -> Kernels:
     # Imported here, so that a machine without triton can run the PyTorch forms.
     from twinpod_kernels import (
         attention_triton,
+        experts_triton,
         launch_triton,
         linear_triton,
         norm_triton,
@@ -50,6 +53,7 @@ def triton_kernels() -> Kernels:
         linear=linear_triton.linear,
         attend_to_cache=attention_triton.attend_to_cache,
         attend_both_ways=attention_triton.attend_both_ways,
+        mix_experts=experts_triton.mix_experts,
         sample=sampling_triton.sample,
         compiling=launch_triton.compiling,
     )

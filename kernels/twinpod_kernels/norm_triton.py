@@ -22,9 +22,9 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
 @triton.jit
 def _normalize(
     x: tl.tensor,
-    residual: tl.tensor | None,
+    residual: "tl.tensor | None",
     weight: tl.tensor,
-    bias: tl.tensor | None,
+    bias: "tl.tensor | None",
     epsilon: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,

@@ -29,7 +29,9 @@ def choose_tile(tokens: int, outputs: int, inputs: int, element_size: int, gpu: 
         return None
     if tokens == 1:
         width = min(next_power_of_2(inputs), 2048 if inputs % 2048 == 0 else 1024)
-        return Tile(tokens=1, outputs=min(4096 // width, 32), inputs=width, takes_norm=True)
+        return Tile(
+            tokens=1, outputs=min(4096 // width, 32), inputs=width, takes_norm=True, prefetch=0
+        )
     programs = cdiv(outputs, 64)
     splits = 2 if 2 * programs <= gpu.multiprocessors and inputs >= 2048 else 1
     return Tile(
@@ -38,4 +40,18 @@ def choose_tile(tokens: int, outputs: int, inputs: int, element_size: int, gpu: 
         inputs=256 // element_size,
         splits=splits,
         stages=4 if tokens <= 32 else 3,
+    )
+
+
+@cache
+def choose_expert_tile(
+    visits: int, experts: int, outputs: int, element_size: int, gpu: Gpu
+) -> Tile:
+    """The tile is tall enough that a busy expert usually reads its weights once."""
+    tokens = min(max(next_power_of_2(cdiv(3 * visits, 2 * experts)), 16), 128)
+    if tokens < 128:
+        return Tile(tokens=tokens, outputs=64, inputs=256 // element_size, stages=3)
+    wide = gpu.shared_bytes > 200_000 and element_size == 2
+    return Tile(
+        tokens=128, outputs=256 if wide else 128, inputs=128 // element_size, warps=8, stages=3
     )

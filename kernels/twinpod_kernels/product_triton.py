@@ -3,8 +3,6 @@
 Its time is the time to read the weights, so it starts on them while the kernel before still runs.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -64,11 +62,11 @@ def _fused_product(
     x: tl.tensor,
     token_count: tl.tensor,
     matrix: tl.tensor,
-    bias: tl.tensor | None,
-    norm: Any,
-    partials: tl.tensor | None,
+    bias: "tl.tensor | None",
+    norm: "tl.tuple | None",
+    partials: "tl.tensor | None",
     counters: tl.tensor,
-    target: Any,
+    target: "tl.tensor | tl.tuple",
     STORE: tl.constexpr,
     SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -88,7 +86,7 @@ def _fused_product(
     tokens = tl.arange(0, BLOCK_TOKENS)
 
     if BLOCK_TOKENS == 1:
-        total = _times_vector(rows, x, norm, INPUTS, BLOCK_INPUTS)
+        total = _times_vector(rows, x, norm, INPUTS, BLOCK_INPUTS, PREFETCH)
     else:
         vectors = x + tl.minimum(tokens, token_count - 1)[None, :] * INPUTS
         total = _times_matrix(rows, vectors, norm, split, INPUTS, BLOCK_INPUTS, SPLITS, PREFETCH)
@@ -115,11 +113,18 @@ def _fused_product(
 
 @triton.jit
 def _times_vector(
-    rows: tl.tensor, x: tl.tensor, norm: Any, INPUTS: tl.constexpr, BLOCK: tl.constexpr
+    rows: tl.tensor,
+    x: tl.tensor,
+    norm: "tl.tuple | None",
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> tl.tensor:
     """Give [outputs, 1], without tensor cores. Each weight tile is asked for a turn ahead."""
     inputs = tl.arange(0, BLOCK)[None, :]
     ahead = tl.load(rows + inputs, inputs < INPUTS, 0.0, eviction_policy="evict_first")
+    if PREFETCH > 0 and BLOCK < INPUTS:
+        prefetch(rows + tl.minimum(BLOCK + tl.arange(0, PREFETCH // 64) * 64, INPUTS - 1)[None, :])
     total = tl.zeros(ahead.shape, tl.float32)
     squares = tl.zeros(inputs.shape, tl.float32)
 
@@ -145,7 +150,7 @@ def _times_vector(
 def _times_matrix(
     rows: tl.tensor,
     vectors: tl.tensor,
-    norm: Any,
+    norm: "tl.tuple | None",
     split: tl.tensor,
     INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -171,7 +176,7 @@ def _times_matrix(
         values = tl.load(vectors + inputs[:, None], inside[:, None], 0.0)
         if norm is not None:
             squares += values.to(tl.float32) * values.to(tl.float32)
-            weights *= tl.load(norm[0] + inputs[None, :], inside[None, :], 0.0)
+            values *= tl.load(norm[0] + inputs[:, None], inside[:, None], 0.0)
         total = tl.dot(weights, values, total, input_precision="ieee")
     if norm is not None:
         total *= tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / INPUTS + norm[1])

@@ -16,8 +16,11 @@ NO_PEAK = tl.constexpr(-1e30)
 class KeySource(NamedTuple):
     """Where one KV head of one request lies."""
 
-    keys: tl.tensor
-    values: tl.tensor
+    key_head: tl.tensor
+    value_head: tl.tensor
+    blocks: tl.tensor_descriptor
+    key_row: tl.tensor
+    value_row: tl.tensor
     pages: tl.tensor  # the request's row of the page table; unread if PAGE_SIZE is 0
 
 
@@ -27,6 +30,8 @@ class KeyLayout(NamedTuple):
     PAGE_SIZE: tl.constexpr  # 0 when a key's slot is its position
     WINDOW: tl.constexpr  # 0 for none
     BLOCK: tl.constexpr
+    MODE: tl.constexpr
+    PREFETCH: tl.constexpr
 
 
 @triton.jit
@@ -56,16 +61,28 @@ def attend_range(
     # The usual scale times log2(e), since powers of 2 are the cheap ones.
     SCALE: tl.constexpr = 1.4426950408889634 / layout.HEAD_SIZE**0.5
     dims = tl.arange(0, queries.shape[1])[None, :]
+    if layout.MODE >= 1:
+        page = tl.load(source.pages + start // layout.PAGE_SIZE, start < end, 0)
     for block in range(start, end, layout.BLOCK):
         positions = block + tl.arange(0, layout.BLOCK)
         # Past the end, read the last key again: an unwritten slot could hold a NaN.
         slots = tl.minimum(positions, end - 1) if MASKED else positions
-        if layout.PAGE_SIZE:
+        if layout.MODE >= 1:
+            first = page * layout.PAGE_SIZE + block % layout.PAGE_SIZE
+            page = tl.load(
+                source.pages + tl.minimum(block + layout.BLOCK, end - 1) // layout.PAGE_SIZE
+            )
+            slots = first + (slots - block)
+        elif layout.PAGE_SIZE:
             pages = tl.load(source.pages + slots // layout.PAGE_SIZE)
             slots = pages * layout.PAGE_SIZE + slots % layout.PAGE_SIZE
-        offsets = slots[:, None].to(tl.int64) * layout.STRIDE + dims
-        keys = tl.load(source.keys + offsets, dims < layout.HEAD_SIZE, 0.0)
-        values = tl.load(source.values + offsets, dims < layout.HEAD_SIZE, 0.0)
+        if layout.MODE == 2 and not MASKED:
+            keys = source.blocks.load([source.key_row + first, 0])
+            values = source.blocks.load([source.value_row + first, 0])
+        else:
+            offsets = slots[:, None].to(tl.int64) * layout.STRIDE + dims
+            keys = tl.load(source.key_head + offsets, dims < layout.HEAD_SIZE, 0.0)
+            values = tl.load(source.value_head + offsets, dims < layout.HEAD_SIZE, 0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:

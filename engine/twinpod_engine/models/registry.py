@@ -15,6 +15,7 @@ _MODELS = {
     "LlamaModel": "twinpod_engine.models.llama:LlamaModel",
     "MistralForCausalLM": "twinpod_engine.models.llama:LlamaForCausalLM",
     "MistralModel": "twinpod_engine.models.llama:LlamaModel",
+    "MixtralForCausalLM": "twinpod_engine.models.mixtral:MixtralForCausalLM",
 }
 
 

@@ -1,0 +1,64 @@
+"""Compiles a model's kernels for a GPU that need not be here. Prints the most shared memory used.
+
+python -m tests.kernels.compile_for ARCHITECTURE SHARED_BYTES DTYPE
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.kernels.batches import make_batch
+from tests.kernels.conftest import Bench
+from twinpod_kernels.attention_work import HeadShape
+from twinpod_kernels.epilogue import Gate, Residual, RopeAndCache
+from twinpod_kernels.experts import Experts
+from twinpod_kernels.kernel_set import triton_kernels
+from twinpod_kernels.linear import Weights
+from twinpod_kernels.norm import Norm
+
+
+def pretend(architecture, shared_bytes):
+    properties = {"multiprocessor_count": 108, "max_shared_mem": shared_bytes}
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def launch_everything(kernels, dtype):
+    """The sizes are Mistral 7B's. Tensors are left unwritten, so they take no memory."""
+    bench, shape = Bench("cpu", dtype), HeadShape(32, 8, 128, dtype.itemsize)
+
+    def empty(*size):
+        return torch.empty(size, dtype=dtype)
+
+    norm = Norm(empty(4096), 1e-5)
+    for tokens in (1, 32, 64, 128, 300):
+        batch, slot_count = make_batch(bench, shape, [(1, 600), (40, 40)], decode_count=1)
+        x, cache = empty(tokens, 4096), empty(2, 8, slot_count, 128)
+        rope = RopeAndCache(torch.empty(600, 128), cache, batch)
+        if tokens == 1:
+            kernels.attend_to_cache(empty(41, 32, 128), cache, batch, None)
+        if tokens <= 128:
+            kernels.linear(empty(tokens, 14336), Weights(empty(4096, 14336)), None, Residual(x))
+        kernels.linear(x, Weights(empty(6144, 4096)), norm, rope)
+        kernels.linear(x, Weights(empty(28672 if tokens <= 128 else 32, 4096)), norm, Gate())
+    experts = Experts(empty(2, 28672, 4096), empty(2, 4096, 14336), per_token=1)
+    for tokens in (1, 32, 64, 300):
+        kernels.mix_experts(empty(tokens, 4096), empty(tokens, 2), experts, empty(tokens, 4096))
+    kernels.sample(empty(1, 131072), bench.ints([[0] * 6]), bench.ints([0]))
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]), int(sys.argv[2]))
+    kernels = triton_kernels()
+    with kernels.compiling() as compiled:
+        launch_everything(kernels, getattr(torch, sys.argv[3]))
+    for kernel in {k.result() if hasattr(k, "result") else k for k in compiled}:
+        print(kernel.name, kernel.metadata.shared, int("griddepcontrol" in kernel.asm["ptx"]))

@@ -1,0 +1,94 @@
+import random
+
+import pytest
+import torch
+
+from tests.kernels.batches import PAGE, make_batch
+from twinpod_kernels.attention import attend_both_ways, attend_to_cache
+from twinpod_kernels.attention_work import HeadShape, divide_attention
+
+
+@pytest.fixture
+def check(bench, triton_kernels):
+    def check(requests, decode_count=0, shared=(), heads=(4, 2, 32), window=None):
+        shape = HeadShape(*heads, bench.dtype.itemsize)
+        batch, slot_count = make_batch(bench, shape, requests, decode_count, shared, padding=2)
+        cache = bench.random(2, shape.kv_heads, slot_count, shape.head_size)
+        cache[:, :, unwritten_slots(batch, requests, slot_count)] = torch.nan
+        queries = bench.random(len(batch.rows), shape.heads, shape.head_size, scale=2)
+
+        expected = attend_to_cache(queries.float(), cache.float(), batch, window)
+        for _ in range(2):  # the first run must leave the counters at zero
+            got = triton_kernels.attend_to_cache(queries, cache, batch, window)
+            bench.assert_close(got, expected)
+        return batch
+
+    return check
+
+
+def unwritten_slots(batch, requests, slot_count):
+    unwritten = torch.ones(slot_count, dtype=torch.bool)
+    for pages, (_, length) in zip(batch.page_table.cpu(), requests, strict=True):
+        unwritten[(pages[:, None] * PAGE + torch.arange(PAGE)).flatten()[:length]] = False
+    return unwritten
+
+
+@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize("heads", [(4, 2, 32), (3, 1, 80), (2, 2, 128), (20, 1, 16), (2, 1, 256)])
+def test_decoding_beside_whole_and_chunked_prompts(check, heads, window):
+    check([(1, 1), (1, 130), (1, 64), (70, 70), (45, 200), (2, 17)], 3, heads=heads, window=window)
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_a_long_context_is_split(check, window):
+    batch = check([(1, 5), (1, 5000)], decode_count=2, window=window)
+    assert len(batch.splits) > 16
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_several_groups_read_their_shared_prefixes_once(check, window):
+    first = [(1, 608 + own) for own in (0, 1, 30, 700)]
+    second = [(1, 48 + own) for own in range(1, 71)]
+    requests = [*first, *second, (1, 90), (20, 100)]
+    batch = check(requests, 75, shared=[(0, 4, 608), (4, 70, 48)], window=window)
+    assert set(batch.splits[:-2, 3].tolist()) == {0, 48, 608}  # the splits start past them
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_steps(bench, check, seed):
+    rng = random.Random(seed)
+    most = 4000 if bench.on_gpu else 300
+    prefix = PAGE * rng.randint(1, most // PAGE)
+    group = [(1, prefix + rng.randint(1, most)) for _ in range(rng.randint(2, most // 40))]
+    others = [(1, rng.randint(1, most)) for _ in range(rng.randint(0, most // 40))]
+    chunks = [(count, count + rng.randint(0, most)) for count in rng.sample(range(2, most // 3), 2)]
+    heads = (32, 8, 128) if bench.on_gpu else (4, 1, 16)
+    check(group + others + chunks, len(group + others), [(0, len(group), prefix)], heads)
+
+
+def test_packed_requests_see_all_of_themselves_and_nothing_else(bench, triton_kernels):
+    shape = HeadShape(3, 3, 32, bench.dtype.itemsize)
+    batch, _ = make_batch(bench, shape, [(n, n) for n in (1, 200, 7, 64)])
+    together = bench.random(272, 3, 3, 32)
+
+    got = triton_kernels.attend_both_ways(*together.unbind(1), batch)
+
+    bench.assert_close(got, attend_both_ways(*together.float().unbind(1), batch))
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_the_work_stays_within_the_room_that_graphs_reserve(seed):
+    rng = random.Random(seed)
+    kv_heads = rng.choice([1, 3, 8, 32])
+    shape = HeadShape(kv_heads * rng.choice([1, 4, 7]), kv_heads, 128, 2)
+    shared, lengths = [], []
+    for _ in range(rng.randint(1, 6)):
+        members, length = rng.randint(2, 90), PAGE * rng.randint(1, 2000)
+        shared.append((len(lengths), members, length))
+        lengths += [length + int(rng.paretovariate(0.7)) for _ in range(members)]
+
+    work = divide_attention([1] * len(lengths), lengths, len(lengths), shared, shape)
+
+    assert len(work.splits) <= len(lengths) + shape.spare_splits
+    shared_partials = (work.splits[:, 4] + work.splits[:, 5]).max()
+    assert shared_partials + len(work.splits) <= shape.partial_count(len(work.splits))
