@@ -1,0 +1,55 @@
+"""The models that are timed. Their weights are random, so each is only a configuration."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+VOCABULARY_SIZE = 131072
+
+
+def _mistral(layers: int, width: int, heads: int, inner: int) -> dict[str, object]:
+    return {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "torch_dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": VOCABULARY_SIZE,
+        "max_position_embeddings": 32768,
+        "sliding_window": None,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+    }
+
+
+_EXPERTS = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+
+SHAPES = {
+    "8b": _mistral(layers=32, width=4096, heads=32, inner=14336),
+    "0.7b": _mistral(layers=28, width=1024, heads=16, inner=3072),
+    "moe": _mistral(layers=16, width=4096, heads=32, inner=14336) | _EXPERTS,
+}
+
+
+@contextmanager
+def model_folder(shape: str) -> Iterator[Path]:
+    """A folder with the shape's config.json and the tekken tokenizer, and no weights."""
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
+        tekken = files("mistral_common") / "data" / "tekken_240911.json"
+        shutil.copy(str(tekken), folder / "tekken.json")
+        yield folder
