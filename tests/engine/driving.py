@@ -1,14 +1,29 @@
-"""Makes submissions, and drives an engine until it has answered them."""
+"""Starts an engine, makes submissions, and drives it until it has answered them."""
 
 import random
 from dataclasses import dataclass, field
 from itertools import count
+from unittest.mock import patch
 
+from twinpod_engine.options import EngineOptions
 from twinpod_engine.report import Ending
+from twinpod_engine.scheduling.scheduler import Scheduler
+from twinpod_engine.startup import start_engine
 from twinpod_engine.submission import Embedding, Generation, Sampling, Submission
 
 GREEDY = Sampling(temperature=0)
+_MOST_STEPS = 10_000
 _ids = count(1)
+
+
+def start_on_cpu(folder, kernels=None, **options):
+    options = {"device": "cpu", "cpu_kv_cache_gb": 0.05} | options
+    return start_engine(folder, EngineOptions(**options), kernels)
+
+
+def spy(owner, name):
+    """A context in which calls of a method are recorded, and still made."""
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def random_tokens(length, seed=0):
@@ -47,7 +62,22 @@ def serve(engine, *submissions):
     replies = {submission.id: Reply(submission) for submission in submissions}
     for submission in submissions:
         engine.submit(submission)
-    while engine.busy:
-        record(engine.step(), replies)
-    assert engine.load.used_page_count == 0
+    drain(engine, replies)
     return list(replies.values())
+
+
+def serve_with_preemption(engine, *submissions):
+    """Fails unless the engine had to preempt one of them."""
+    with spy(Scheduler, "_preempt") as preempt:
+        replies = serve(engine, *submissions)
+    assert preempt.called
+    return replies
+
+
+def drain(engine, replies):
+    for _ in range(_MOST_STEPS):
+        if not engine.busy:
+            break
+        record(engine.step(), replies)
+    assert all(reply.ending for reply in replies.values())
+    assert engine.load.used_page_count == 0

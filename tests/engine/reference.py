@@ -38,7 +38,18 @@ def shortfall(logits, tokens):
     return float((logits.amax(1) - logits[range(len(tokens)), tokens]).max())
 
 
+def assert_greedy(model, replies):
+    """In float32, each token is the one that transformers would pick after those before it."""
+    for reply in replies:
+        assert reply.tokens == reply_logits(model, reply).argmax(1).tolist()
+
+
 @torch.no_grad()
 def final_states(model, prompt):
     ids = torch.tensor([prompt], device=model.device)
     return model.base_model(ids).last_hidden_state[0].float().cpu()
+
+
+def assert_vector(reply, expected):
+    """To the rounding of float32."""
+    torch.testing.assert_close(torch.tensor(reply.ending.embedding), expected, atol=2e-5, rtol=1e-5)

@@ -1,0 +1,105 @@
+"""config.json and the files of sentence-transformers: honoured or refused, never ignored."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.engine.checkpoints import add_pooling, editing_json
+from tests.engine.driving import start_on_cpu
+from twinpod_engine.errors import StartError
+from twinpod_engine.loading.settings import read_config, read_pooling
+
+MEAN = {"pooling_mode": "mean"}
+
+
+def refusal(folder):
+    with pytest.raises(StartError) as caught:
+        start_on_cpu(folder)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "named"),
+    [
+        ("mistral", {"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ("mistral", {"architectures": None}, "MistralForCausalLM"),
+        ("mistral", {"model_type": "unheard-of"}, "unheard-of"),
+        ("mistral", {"hidden_size": "wide"}, "hidden_size"),
+        ("mistral", {"hidden_act": "relu"}, "hidden_act"),
+        ("mistral", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("bert", {"hidden_act": "gelu_new"}, "hidden_act"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("bert", {"is_decoder": True}, "is_decoder"),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_honoured_gives_one_line(request, tmp_path, model, change, named):
+    shutil.copytree(request.getfixturevalue(model).folder, tmp_path, dirs_exist_ok=True)
+    with editing_json(tmp_path / "config.json") as config:
+        config |= change
+    assert named in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("content", ["", "{", "null", "[1]"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "modules.json", "1_Pooling/config.json", "sentence_bert_config.json"]
+)
+def test_a_broken_file_is_named(folder, name, content):
+    add_pooling(folder, MEAN)
+    (folder / name).write_text(content)
+    assert name in refusal(folder)
+
+
+def test_a_folder_without_a_config_says_so(tmp_path):
+    assert "config.json" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_the_dtype_is_read_in_either_spelling(key):
+    assert read_config({"model_type": "llama", key: "bfloat16"}).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("key", "mode"),
+    [
+        ("cls_token", "cls"),
+        ("lasttoken", "lasttoken"),
+        ("max_tokens", "max"),
+        ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
+        ("mean_tokens", "mean"),
+        ("weightedmean_tokens", "weightedmean"),
+    ],
+)
+def test_the_old_flags_for_pooling_are_read(tmp_path, key, mode):
+    add_pooling(tmp_path, {"pooling_mode_mean_tokens": False, f"pooling_mode_{key}": True})
+    assert read_pooling(tmp_path, causal=False).mode == mode
+
+
+@pytest.mark.parametrize("mode", ["median", ["cls", "mean"], []], ids=str)
+def test_pooling_needs_exactly_one_known_mode(folder, mode):
+    add_pooling(folder, {"pooling_mode": mode})
+    assert "exactly one known mode" in refusal(folder)
+
+
+def test_a_module_after_pooling_is_not_skipped(folder):
+    add_pooling(folder, MEAN, more_modules=["Dense"])
+    assert "Dense" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "length"),
+    [
+        ("sentence_bert_config.json", {"max_seq_length": 128}, 128),
+        ("tokenizer_config.json", {"model_max_length": 100}, 100),
+        ("tokenizer_config.json", {"model_max_length": 1e30}, 512),
+    ],
+    ids=str,
+)
+def test_an_encoder_serves_the_length_it_was_trained_for(bert, tmp_path, name, settings, length):
+    shutil.copytree(bert.folder, tmp_path, dirs_exist_ok=True)
+    add_pooling(tmp_path, MEAN)
+    (tmp_path / name).write_text(json.dumps(settings))
+    assert start_on_cpu(tmp_path).capabilities.context_length == length

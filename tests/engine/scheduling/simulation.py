@@ -1,0 +1,137 @@
+"""The real loop and scheduler over a runner with no model, but with a KV cache.
+
+A slot holds a hash of its token and of all before it. A result is a hash of every slot that the
+request's pages lead to. So a page that is shared wrongly, overwritten or not yet filled shows.
+"""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from twinpod_engine.engine import Engine
+from twinpod_engine.report import Capabilities, Outcome
+from twinpod_engine.scheduling.pages import PagePool
+from twinpod_engine.scheduling.plan import Plan, StepResult
+from twinpod_engine.scheduling.scheduler import Policy, Scheduler
+from twinpod_engine.submission import Embedding
+
+DRAWN_IDS = 5  # so few that replies often agree, or stop, by chance
+
+
+def cache_entries(tokens):
+    return list(accumulate(tokens, lambda entry, token: hash((entry, token)), initial=0))[1:]
+
+
+def digest(entries):
+    return hash(tuple(entries)) % 1_000_003
+
+
+def expected(submission):
+    """Give the tokens, outcome and embedding of a request, with no scheduler and no cache."""
+    prompt, task = submission.prompt, submission.task
+    if isinstance(task, Embedding):
+        return [], Outcome.EMBEDDED, [digest(cache_entries(prompt))]
+    reply = list(task.generated)
+    while len(reply) < task.max_tokens and task.stop_ids.isdisjoint(reply[-1:]):
+        reply.append(digest(cache_entries([*prompt, *reply])) % DRAWN_IDS)
+    outcome = Outcome.LENGTH if task.stop_ids.isdisjoint(reply[-1:]) else Outcome.STOP
+    return reply[len(task.generated) :], outcome, []
+
+
+def observed(reply):
+    return reply.tokens, reply.ending.outcome, list(reply.ending.embedding)
+
+
+@dataclass
+class Row:
+    tokens: list[int]
+    computed: int
+    embeds: bool
+    pages: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Step:
+    plan: Plan
+    result: StepResult
+
+    def wait(self):
+        return self.result
+
+
+class SimulatedRunner:
+    def __init__(self, policy, page_size):
+        self.plans = []
+        self._policy, self._page_size = policy, page_size
+        self._rows, self._cache = {}, {}
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        self._check_shape(plan)
+        self._update_rows(plan)
+        # As in a layer of a model, the whole step writes before any of it reads.
+        self._write(plan)
+        return Step(plan, self._read(plan))
+
+    def _check_shape(self, plan):
+        assert len(set(plan.rows)) == len(plan.rows)
+        assert set(plan.rows) <= set(range(self._policy.row_count))
+        assert min(plan.counts) > 0
+        assert sum(plan.counts) <= self._policy.token_budget
+        assert set(plan.counts[: plan.decode_count]) <= {1}
+        assert self._policy.causal or (plan.counts == plan.lengths and plan.decode_count == 0)
+
+    def _update_rows(self, plan):
+        for admission in plan.admissions:
+            embeds = isinstance(admission.task, Embedding)
+            assert not (embeds and self._policy.pools_every_token and admission.computed)
+            self._rows[admission.row] = Row(list(admission.tokens), admission.computed, embeds)
+        for row, start, pages in plan.page_grants:
+            assert start == len(self._rows[row].pages)
+            self._rows[row].pages += pages
+
+    def _write(self, plan):
+        written = {}
+        for index, count, length in zip(plan.rows, plan.counts, plan.lengths, strict=True):
+            row = self._rows[index]
+            entries = cache_entries(row.tokens)
+            for position in range(row.computed, row.computed + count):
+                written[self._slot(row, position)] = entries[position]
+            row.computed += count
+            assert row.computed == length
+        assert len(written) == sum(plan.counts)
+        self._cache |= written
+
+    def _read(self, plan):
+        for first, members, length in plan.shared_prefixes:
+            assert first + members <= plan.decode_count
+            rows = [self._rows[index] for index in plan.rows[first : first + members]]
+            assert len({tuple(self._slot(row, p) for p in range(length)) for row in rows}) == 1
+            assert all(length < row.computed for row in rows)
+
+        tokens, embeddings = {}, {}
+        for index, yields in zip(plan.rows, plan.yields, strict=True):
+            row = self._rows[index]
+            state = digest(self._cache.get(self._slot(row, p)) for p in range(row.computed))
+            if yields:
+                tokens[index] = [state % DRAWN_IDS]
+                row.tokens[row.computed :] = tokens[index]
+            elif row.embeds and row.computed == len(row.tokens):
+                embeddings[index] = [state]
+        return StepResult(tokens, embeddings)
+
+    def _slot(self, row, position):
+        return row.pages[position // self._page_size], position % self._page_size
+
+
+def simulate(page_count=64, page_size=4, **policy):
+    """Give an engine, and the list to which it adds every plan."""
+    policy = Policy(**{"row_count": 8, "token_budget": 64, "queue_limit": 1000} | policy)
+    capabilities = Capabilities(
+        context_length=page_count * page_size,
+        vocabulary_size=320,
+        embedding_size=1,
+        generates=policy.causal,
+    )
+    runner = SimulatedRunner(policy, page_size)
+    scheduler = Scheduler(policy, PagePool(page_count, page_size))
+    return Engine(scheduler, runner, capabilities, checkpoint_digest=""), runner.plans

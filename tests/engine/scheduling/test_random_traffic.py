@@ -1,0 +1,131 @@
+"""Seeded traffic through cramped schedulers, with submissions and cancels between any two steps."""
+
+import random
+from os.path import commonprefix
+
+import pytest
+
+from tests.engine.driving import Reply, drain, embedding, generation, record, serve
+from tests.engine.scheduling.simulation import DRAWN_IDS, expected, observed, simulate
+from twinpod_engine.errors import QueueFullError
+from twinpod_engine.report import Outcome
+from twinpod_engine.scheduling import prefixes
+
+
+class Traffic:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.causal = seed % 8 != 0
+        self.page_size, page_count = rng.choice([1, 2, 4]), rng.randint(4, 24)
+        self.context = self.page_size * page_count
+        self.row_count = rng.randint(1, 8)
+        self.queue_limit = max(rng.choice([1, 100]), self.row_count)
+        self.engine, self.plans = simulate(
+            page_count,
+            self.page_size,
+            row_count=self.row_count,
+            token_budget=rng.choice([1, 3, 8, 100]) if self.causal else self.context,
+            queue_limit=self.queue_limit,
+            caches_prefixes=self.causal and rng.random() < 0.85,
+            causal=self.causal,
+            pools_every_token=rng.random() < 0.5,
+        )
+        self.replies, self.cancelled = {}, set()
+
+    def run(self):
+        for _ in range(120):
+            while self.rng.random() < 0.3:
+                self._submit()
+            if self.replies and self.rng.random() < 0.1:
+                id = self.rng.choice(list(self.replies)[-6:])
+                self.cancelled.add(id)
+                self.engine.cancel(id)
+            record(self.engine.step(), self.replies)
+        drain(self.engine, self.replies)
+
+    def _submit(self):
+        submission = self._submission()
+        if self.engine.load.waiting_count >= self.queue_limit:
+            with pytest.raises(QueueFullError):
+                self.engine.submit(submission)
+        else:
+            self.engine.submit(submission)
+            self.replies[submission.id] = Reply(submission)
+
+    def _submission(self):
+        rng, prompt = self.rng, self._prompt()
+        salt = rng.choice(["", "", "pepper"])
+        if not self.causal or rng.random() < 0.2:
+            return embedding(prompt, salt)
+        max_tokens = rng.randint(0, min(self.context - len(prompt), 20))
+        generated = self._tokens(rng.choice([0, 0, rng.randint(0, max_tokens)]))
+        stop_ids = frozenset(self._tokens(rng.randint(0, 1)))
+        return generation(prompt, max_tokens, salt=salt, generated=generated, stop_ids=stop_ids)
+
+    def _prompt(self):
+        """Most prompts repeat, cut short or continue an earlier conversation."""
+        rng, head = self.rng, []
+        if self.replies and rng.random() < 0.8:
+            earlier = rng.choice(list(self.replies.values())[-4:])
+            whole = conversation(earlier)
+            head = rng.choice([earlier.submission.prompt, whole, whole[: len(whole) // 2]])
+        return [*head, *self._tokens(rng.choice([0, 1, 9]))][: self.context] or [0]
+
+    def _tokens(self, count):
+        return self.rng.choices(range(DRAWN_IDS), k=count)
+
+
+def conversation(reply):
+    submission = reply.submission
+    return [*submission.prompt, *getattr(submission.task, "generated", ()), *reply.tokens]
+
+
+@pytest.fixture(scope="module")
+def runs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefixes, "SHORTEST_PREFIX", 1)
+        patch.setattr(prefixes, "FEWEST_TOKENS_SAVED", 1)
+        runs = [Traffic(seed) for seed in range(200)]
+        for traffic in runs:
+            traffic.run()
+    return runs
+
+
+def test_the_traffic_reaches_every_mechanism(runs):
+    def preempts(traffic):
+        admissions = sum(len(plan.admissions) for plan in traffic.plans)
+        return admissions > len({id for plan in traffic.plans for id in plan.ids})
+
+    endings = [reply.ending for traffic in runs for reply in traffic.replies.values()]
+    assert {ending.outcome for ending in endings} == set(Outcome)
+    assert sum(ending.cached_token_count > 0 for ending in endings) > 500
+    assert sum(map(preempts, runs)) > 20
+    assert sum(any(plan.shared_prefixes for plan in traffic.plans) for traffic in runs) > 20
+
+
+def test_every_request_gets_what_it_would_alone(runs):
+    for traffic in runs:
+        for id, reply in traffic.replies.items():
+            if reply.ending.outcome == Outcome.CANCELLED:
+                assert id in traffic.cancelled
+                assert reply.tokens == expected(reply.submission)[0][: len(reply.tokens)]
+            else:
+                assert observed(reply) == expected(reply.submission)
+
+
+def test_a_cache_hit_comes_from_another_request_with_the_same_salt(runs):
+    for traffic in runs:
+        for reply in traffic.replies.values():
+            shared = [
+                len(commonprefix([reply.submission.prompt, conversation(other)]))
+                for other in traffic.replies.values()
+                if other is not reply and other.submission.cache_salt == reply.submission.cache_salt
+            ]
+            assert reply.ending.cached_token_count <= max(shared, default=0)
+
+
+def test_every_page_and_row_can_be_used_again(runs):
+    for traffic in runs:
+        (largest,) = serve(traffic.engine, embedding([9] * traffic.context))
+        assert observed(largest) == expected(largest.submission)
+        assert sorted(traffic.engine._scheduler._free_rows) == list(range(traffic.row_count))

@@ -1,0 +1,64 @@
+"""The limits that an engine settles on at its start, and the starts that it refuses."""
+
+import pytest
+import torch
+
+from tests.engine.checkpoints import editing_json
+from tests.engine.driving import generation, random_tokens, serve, start_on_cpu
+from tests.engine.reference import assert_greedy
+from twinpod_engine.errors import StartError
+from twinpod_engine.report import Capabilities
+
+# Keys and values, in 2 layers, of 2 heads of 16 floats.
+TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
+
+
+def test_the_capabilities_are_those_of_the_checkpoint(engine):
+    assert engine.capabilities == Capabilities(
+        context_length=512, vocabulary_size=320, embedding_size=64, generates=True
+    )
+
+
+def test_the_cache_has_as_many_pages_as_its_memory_holds(mistral):
+    engine = start_on_cpu(mistral.folder, cpu_kv_cache_gb=1 / 1024, block_size=8)
+    assert engine.load.page_count == 2**20 // (8 * TOKEN_BYTES)
+
+
+def test_an_unset_context_length_is_lowered_to_a_request_that_fills_the_cache(mistral):
+    engine = start_on_cpu(mistral.folder, num_gpu_blocks_override=3)
+    replies = serve(engine, generation(random_tokens(30), 18), generation(random_tokens(47), 1))
+    assert engine.capabilities.context_length == 48
+    assert_greedy(mistral.reference, replies)
+
+
+def test_a_context_length_need_not_be_whole_pages(mistral):
+    engine = start_on_cpu(mistral.folder, max_model_len=21)
+    replies = serve(engine, *(generation(random_tokens(n), 21 - n) for n in (1, 16, 20)))
+    assert_greedy(mistral.reference, replies)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 513}, "--max-model-len is 513, but the model has 512 positions"),
+        ({"max_model_len": 49, "num_gpu_blocks_override": 3}, "49 tokens needs .* or 48 tokens"),
+        ({"cpu_kv_cache_gb": 1e-9}, "or 0 tokens"),
+    ],
+    ids=str,
+)
+def test_a_context_that_cannot_be_served_stops_the_start(mistral, options, message):
+    with pytest.raises(StartError, match=message):
+        start_on_cpu(mistral.folder, **options)
+
+
+def test_weights_larger_than_the_memory_stop_the_start_before_they_are_read(folder):
+    with editing_json(folder / "config.json") as config:
+        config["vocab_size"] = 2**37  # twice, by 64 floats
+    with pytest.raises(StartError, match=r"the weights take 65536\.0 GiB, but only"):
+        start_on_cpu(folder)
+
+
+def test_asking_for_a_gpu_that_is_not_there_stops_the_start(mistral, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(StartError, match="finds no GPU"):
+        start_on_cpu(mistral.folder, device="cuda")
