@@ -25,8 +25,9 @@ def read_safetensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
 def _shards(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
-    if (folder / SHARD_INDEX).exists():
-        return sorted(
-            {folder / name for name in read_json(folder / SHARD_INDEX)["weight_map"].values()}
-        )
-    raise StartError(f"{folder} has neither {SINGLE_FILE} nor {SHARD_INDEX}")
+    if not (folder / SHARD_INDEX).exists():
+        raise StartError(f"{folder} has neither {SINGLE_FILE} nor {SHARD_INDEX}")
+    match read_json(folder / SHARD_INDEX).get("weight_map"):
+        case dict(files) if all(Path(str(name)).name == name for name in files.values()):
+            return sorted({folder / name for name in files.values()})
+    raise StartError(f"{folder / SHARD_INDEX} needs a weight_map from tensors to files beside it")

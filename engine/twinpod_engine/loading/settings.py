@@ -1,6 +1,7 @@
 """Reads a checkpoint's settings: the model's, and the pooling that sentence-transformers saves."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,11 @@ class Pooling:
     max_length: int | None = None
 
 
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartError(f"cannot read {path}: {error}") from error
+def read_json(path: Path) -> dict[str, Any]:
+    settings = _parse(path)
+    if not isinstance(settings, dict):
+        raise StartError(f"{path} does not hold a JSON object")
+    return settings
 
 
 def read_config(settings: dict[str, Any]) -> Any:
@@ -47,8 +48,7 @@ def read_pooling(folder: Path, causal: bool) -> Pooling:
     if not (folder / "modules.json").exists():
         # What sentence-transformers does with a bare model, but for normalizing a decoder's vector.
         return Pooling(mode="lasttoken" if causal else "mean", normalize=causal)
-    modules = read_json(folder / "modules.json")
-    paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    paths = _module_paths(folder / "modules.json")
     if paths.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
         raise StartError(
             f"modules.json lists {', '.join(paths)}; "
@@ -59,6 +59,21 @@ def read_pooling(folder: Path, causal: bool) -> Pooling:
         normalize="Normalize" in paths,
         max_length=_trained_length(folder),
     )
+
+
+def _parse(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartError(f"cannot read {path}: {error}") from error
+
+
+def _module_paths(path: Path) -> dict[str, str]:
+    """Give each module's folder, by the name of its class."""
+    try:
+        return {module["type"].rpartition(".")[2]: str(module["path"]) for module in _parse(path)}
+    except (AttributeError, KeyError, TypeError):
+        raise StartError(f"{path} does not list modules, each with a type and a path") from None
 
 
 def _pooling_mode(path: Path) -> str:
@@ -78,5 +93,7 @@ def _trained_length(folder: Path) -> int | None:
         ("tokenizer_config.json", "model_max_length"),
     ):
         if (folder / name).exists() and (length := read_json(folder / name).get(key)):
-            return int(length)
+            if not isinstance(length, int | float) or not length >= 1:
+                raise StartError(f"{folder / name} sets {key} to {length!r}, which is no length")
+            return int(min(length, sys.maxsize))
     return None

@@ -53,6 +53,13 @@ def test_a_broken_file_is_named(folder, name, content):
     assert name in refusal(folder)
 
 
+@pytest.mark.parametrize("length", ["long", -1, [128]], ids=str)
+def test_a_trained_length_that_is_no_length_is_named(folder, length):
+    add_pooling(folder, MEAN)
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": length}))
+    assert "max_seq_length" in refusal(folder)
+
+
 def test_a_folder_without_a_config_says_so(tmp_path):
     assert "config.json" in refusal(tmp_path)
 
