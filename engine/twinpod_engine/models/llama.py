@@ -35,11 +35,13 @@ LAYOUT = CheckpointLayout(
 
 class Block(nn.Module):
     def __init__(
-        self, setup: ModelSetup, shape: HeadShape, rope: Tensor, feed_forward: nn.Module
+        self, setup: ModelSetup, index: int, shape: HeadShape, rope: Tensor, feed_forward: nn.Module
     ) -> None:
         super().__init__()
         config, width = setup.config, setup.config.hidden_size
-        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None)
+        sees_all = kinds and kinds[index] == "full_attention"
+        window = None if sees_all else getattr(config, "sliding_window", None)
         bias = getattr(config, "attention_bias", False)
         self.attention_norm = RMSNorm(setup, width, config.rms_norm_eps)
         self.attention = CausalAttention(setup, shape, rope, window, bias)
@@ -71,7 +73,8 @@ class LlamaModel(Model):
         self.head_shape = shape
         self.embedding = EmbeddingTable(setup, config.hidden_size, config.vocab_size)
         self.blocks = nn.ModuleList(
-            Block(setup, shape, rope, self.feed_forward()) for _ in range(config.num_hidden_layers)
+            Block(setup, index, shape, rope, self.feed_forward())
+            for index in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(setup, config.hidden_size, config.rms_norm_eps)
 

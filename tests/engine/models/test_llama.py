@@ -1,4 +1,4 @@
-"""Llama and Mistral on the PyTorch kernels, against transformers."""
+"""Llama, Mistral and Mixtral on the PyTorch kernels, against transformers."""
 
 from dataclasses import replace
 
@@ -27,6 +27,8 @@ VARIANTS = {
     "mistral": {"sliding_window": None, "rms_norm_eps": 0.1},
     "heads wider than their share": {"head_dim": 24},
     "sliding window": {"sliding_window": 11},
+    "mixtral": {"architecture": "mixtral", "num_local_experts": 4},
+    "11 experts": {"architecture": "mixtral", "num_local_experts": 11, "num_experts_per_tok": 3},
 }
 
 
