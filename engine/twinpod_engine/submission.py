@@ -41,7 +41,7 @@ class Embedding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Submission:
-    """One choice or one embedding. No two unfinished submissions have the same id."""
+    """One choice or one embedding. An id is never used twice: its steps can outlive its ending."""
 
     id: int
     prompt: Sequence[int]

@@ -21,6 +21,8 @@ class Request:
         if isinstance(task, Generation):
             self.tokens.extend(task.generated)
             self.max_length += task.max_tokens
+            if self.outcome is Outcome.STOP:  # a resumed reply may be complete already
+                self.max_length = len(self.tokens)
         self._most_inputs = max(self.prompt_length, self.max_length - 1)
         self.known = len(self.tokens)  # at most this many exist once the steps in flight are done
         self.computed = 0  # at most this many are in the cache by then

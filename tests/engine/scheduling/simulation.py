@@ -123,6 +123,12 @@ class SimulatedRunner:
         return row.pages[position // self._page_size], position % self._page_size
 
 
+def common_length(*texts):
+    """How many items they all begin with."""
+    differences = (i for i, items in enumerate(zip(*texts, strict=False)) if len(set(items)) > 1)
+    return next(differences, min(map(len, texts)))
+
+
 def simulate(page_count=64, page_size=4, **policy):
     """Give an engine, and the list to which it adds every plan."""
     policy = Policy(**{"row_count": 8, "token_budget": 64, "queue_limit": 1000} | policy)

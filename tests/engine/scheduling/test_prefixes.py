@@ -2,10 +2,10 @@
 
 import random
 from dataclasses import dataclass
-from os.path import commonprefix
 
 import pytest
 
+from tests.engine.scheduling.simulation import common_length
 from twinpod_engine.scheduling import prefixes
 
 PAGE_SIZE = 4
@@ -58,4 +58,4 @@ def test_groups_are_disjoint_and_as_long_as_what_their_members_share(seed):
     members = [request for group in groups for request in group.requests]
     assert 0 < len(members) == len(set(members))
     for group in groups:
-        assert group.length == PAGE_SIZE * len(commonprefix([r.text for r in group.requests]))
+        assert group.length == PAGE_SIZE * common_length(*(r.text for r in group.requests))

@@ -1,12 +1,17 @@
 """Seeded traffic through cramped schedulers, with submissions and cancels between any two steps."""
 
 import random
-from os.path import commonprefix
 
 import pytest
 
 from tests.engine.driving import Reply, drain, embedding, generation, record, serve
-from tests.engine.scheduling.simulation import DRAWN_IDS, expected, observed, simulate
+from tests.engine.scheduling.simulation import (
+    DRAWN_IDS,
+    common_length,
+    expected,
+    observed,
+    simulate,
+)
 from twinpod_engine.errors import QueueFullError
 from twinpod_engine.report import Outcome
 from twinpod_engine.scheduling import prefixes
@@ -117,7 +122,7 @@ def test_a_cache_hit_comes_from_another_request_with_the_same_salt(runs):
     for traffic in runs:
         for reply in traffic.replies.values():
             shared = [
-                len(commonprefix([reply.submission.prompt, conversation(other)]))
+                common_length(reply.submission.prompt, conversation(other))
                 for other in traffic.replies.values()
                 if other is not reply and other.submission.cache_salt == reply.submission.cache_salt
             ]

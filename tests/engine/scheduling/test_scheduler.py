@@ -1,11 +1,10 @@
 """The scheduler's choices, one at a time."""
 
-from dataclasses import replace
 
 import pytest
 
 from tests.engine.driving import Reply, drain, embedding, generation, random_tokens, record, serve
-from tests.engine.scheduling.simulation import expected, observed, simulate
+from tests.engine.scheduling.simulation import DRAWN_IDS, expected, observed, simulate
 from twinpod_engine.errors import QueueFullError
 from twinpod_engine.report import Load, Outcome
 
@@ -114,14 +113,13 @@ def test_cancelling_an_unknown_request_does_nothing():
     assert not engine.busy
 
 
-def test_an_id_can_be_used_again_while_its_surplus_step_is_in_flight():
-    engine, _ = simulate()
-    first = generation([1, 2, 3], 9, stop_ids=frozenset(range(320)))
-    engine.submit(first)
+def test_a_row_can_be_used_again_while_its_surplus_step_is_in_flight():
+    engine, _ = simulate(row_count=1)
+    engine.submit(generation([1, 2, 3], 9, stop_ids=frozenset(range(DRAWN_IDS))))
     while not engine.step().endings:
         pass
     assert engine.busy
-    (reply,) = serve(engine, replace(generation(random_tokens(6), 9), id=first.id))
+    (reply,) = serve(engine, generation(random_tokens(6), 9))
     assert observed(reply) == expected(reply.submission)
 
 
