@@ -27,7 +27,7 @@ def fused_product(
 ) -> Tensor:
     outputs, inputs = weights.matrix.shape
     sink = sink_for(epilogue, x, outputs)
-    grid = (triton.cdiv(outputs, tile.outputs), tile.splits)
+    grid = (triton.cdiv(outputs, tile.outputs) * triton.cdiv(len(x), tile.tokens), tile.splits)
     partials = None
     if tile.splits > 1:
         partials = x.new_empty(*grid, tile.outputs, tile.tokens, dtype=torch.float32)
@@ -77,13 +77,18 @@ def _fused_product(
     SPLITS: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
-    """One program computes a few pairs of output columns for all tokens, over its split of the
-    inputs. The last program of a tile to finish sums the splits and runs the epilogue."""
-    block, split = tl.program_id(0), tl.program_id(1)
+    """One program computes a few pairs of output columns for a run of tokens, over its split of the
+    inputs. The last program of a tile to finish sums the splits and runs the epilogue.
+
+    Programs that read the same weights are neighbours, so that all but one find them in L2.
+    """
+    tile, split = tl.program_id(0), tl.program_id(1)
+    runs = 1 if BLOCK_TOKENS == 1 else tl.cdiv(token_count, BLOCK_TOKENS)
+    block = tile // runs
     lanes = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)  # left, right, left, right...
     outputs = tl.minimum(left_column(lanes // 2, SPAN) + lanes % 2 * SPAN, OUTPUTS - 1)
     rows = matrix + outputs[:, None].to(tl.int64) * INPUTS
-    tokens = tl.arange(0, BLOCK_TOKENS)
+    tokens = tile % runs * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
 
     if BLOCK_TOKENS == 1:
         total = _times_vector(rows, x, norm, INPUTS, BLOCK_INPUTS, PREFETCH)
@@ -93,10 +98,10 @@ def _fused_product(
 
     if partials is not None:
         SIZE: tl.constexpr = BLOCK_OUTPUTS * BLOCK_TOKENS
-        places = tl.arange(0, BLOCK_OUTPUTS)[:, None] * BLOCK_TOKENS + tokens[None, :]
-        shares = partials + block * SPLITS * SIZE + places
+        places = tl.arange(0, BLOCK_OUTPUTS)[:, None] * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+        shares = partials + tile * SPLITS * SIZE + places
         tl.store(shares + split * SIZE, total)
-        if not arrives_last(counters + block, SPLITS):
+        if not arrives_last(counters + tile, SPLITS):
             return
         total = tl.load(shares, cache_modifier=".cg")
         for other in tl.static_range(1, SPLITS):
@@ -170,9 +175,7 @@ def _times_matrix(
     for start in range(0, SHARE, BLOCK):
         inputs = split * SHARE + start + tl.arange(0, BLOCK)
         inside = (inputs < INPUTS) | EVEN
-        weights = tl.load(
-            rows + inputs[None, :], inside[None, :], 0.0, eviction_policy="evict_first"
-        )
+        weights = tl.load(rows + inputs[None, :], inside[None, :], 0.0)
         values = tl.load(vectors + inputs[:, None], inside[:, None], 0.0)
         if norm is not None:
             squares += values.to(tl.float32) * values.to(tl.float32)
