@@ -63,12 +63,12 @@ PROBES = {
 def _stream(server: Server, clients: int, requests: int, reply_tokens: int) -> Any:
     """Chats of 500 words, text in and text out, each client waiting for its last reply."""
     flags = {
-        "address": server.address,
         "concurrency": clients,
         "requests": requests,
         "prompt-words": 500,
         "reply-tokens": reply_tokens,
         "processes": min(clients, 4),
     }
-    command = [*TWINPOD, "bench", "--json", *(f"--{flag}={value}" for flag, value in flags.items())]
+    command = [*TWINPOD, "bench", server.address, "--json"]
+    command += [f"--{flag}={value}" for flag, value in flags.items()]
     return json.loads(subprocess.check_output(command))
