@@ -58,7 +58,7 @@ def print_profile(engine: Engine, mix: str) -> None:
         )
         spent["idle"] += max(start - previous_end, 0)
     print(f"{mix}: {spent.total() / 1e6:,.0f} ms")
-    for name, nanoseconds in spent.most_common(9):
+    for name, nanoseconds in spent.most_common(12):
         print(f"{nanoseconds / spent.total():8.1%}  {name}")
 
 

@@ -17,13 +17,12 @@ def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, window: int | 
     `queries` is [tokens, heads, head_size], as is the result, and `cache` is
     [2, kv_heads, slots, head_size]. The cache holds this step's keys and values already.
     """
+    blocks = _blocks(batch, window, cache.shape, queries.dtype)
+    if len(blocks) == 1:
+        return blocks[0].attend(queries, cache)
     out = queries.new_empty(queries.shape)
-    for block in _blocks(batch, window):
-        gathered = cache.index_select(2, block.slots.flatten()).unflatten(2, block.slots.shape)
-        keys, values = gathered.transpose(1, 2)
-        out[block.tokens] = F.scaled_dot_product_attention(
-            queries[block.tokens].transpose(1, 2), keys, values, block.visible, enable_gqa=True
-        ).transpose(1, 2)
+    for block in blocks:
+        out[block.tokens] = block.attend(queries[block.tokens], cache)
     return out
 
 
@@ -44,9 +43,24 @@ def attend_both_ways(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch
 class _Block:
     """Requests that attend in one call."""
 
-    tokens: Tensor  # [requests, queries]
-    slots: Tensor  # [requests, keys]
-    visible: Tensor  # [requests, 1, queries, keys]
+    tokens: Tensor  # [requests * queries]
+    lines: Tensor  # [2 * requests * kv_heads * keys] in the cache, seen as [lines, head_size]
+    mask: Tensor  # [requests, 1, queries, keys] added to the scores
+
+    def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+        requests, _, count, length = self.mask.shape
+        _, kv_heads, _, head_size = cache.shape
+        gathered = cache.view(-1, head_size).index_select(0, self.lines)
+        keys, values = gathered.view(2, requests, kv_heads, length, head_size).unbind()
+        if count == 1:  # The heads that share keys pass for several queries, and read them once.
+            grouped = queries.view(requests, kv_heads, -1, head_size)
+            out = F.scaled_dot_product_attention(grouped, keys, values, self.mask)
+        else:
+            heads_first = queries.unflatten(0, (requests, count)).transpose(1, 2)
+            out = F.scaled_dot_product_attention(
+                heads_first, keys, values, self.mask, enable_gqa=True
+            ).transpose(1, 2)
+        return out.reshape(queries.shape)
 
 
 def _requests(batch: Batch) -> list[range]:
@@ -56,17 +70,21 @@ def _requests(batch: Batch) -> list[range]:
 
 
 @lru_cache(maxsize=2)  # every layer of a step asks the same
-def _blocks(batch: Batch, window: int | None) -> list[_Block]:
+def _blocks(
+    batch: Batch, window: int | None, cache_shape: torch.Size, dtype: torch.dtype
+) -> list[_Block]:
     """Group requests by query count and by context length, so that padding at most doubles it."""
     positions = batch.positions.tolist()
     alike: dict[tuple[int, int], list[range]] = defaultdict(list)
     for tokens in _requests(batch):
         alike[len(tokens), max(positions[tokens[-1]], 63).bit_length()].append(tokens)
-    device = batch.rows.device
-    return [_block(torch.tensor(group, device=device), batch, window) for group in alike.values()]
+    groups = (torch.tensor(group, device=batch.rows.device) for group in alike.values())
+    return [_block(tokens, batch, window, cache_shape, dtype) for tokens in groups]
 
 
-def _block(tokens: Tensor, batch: Batch, window: int | None) -> _Block:
+def _block(
+    tokens: Tensor, batch: Batch, window: int | None, cache_shape: torch.Size, dtype: torch.dtype
+) -> _Block:
     positions = batch.positions[tokens]
     reach = window or int(positions.max()) + 1
     first, last = (positions[:, :1] - reach + 1).clamp(min=0), positions[:, -1:]
@@ -76,4 +94,7 @@ def _block(tokens: Tensor, batch: Batch, window: int | None) -> _Block:
     keys = keys.minimum(last)
     pages = batch.page_table[batch.rows[tokens[:, :1]], keys // batch.page_size]
     slots = pages * batch.page_size + keys % batch.page_size
-    return _Block(tokens, slots, visible=(distance >= 0) & (distance < reach))
+    _, kv_heads, slot_count, _ = cache_shape
+    starts = torch.arange(2 * kv_heads, device=tokens.device).view(2, 1, -1, 1) * slot_count
+    mask = torch.where((distance >= 0) & (distance < reach), 0, -torch.inf).to(dtype)
+    return _Block(tokens.flatten(), (starts + slots[:, None]).flatten(), mask)

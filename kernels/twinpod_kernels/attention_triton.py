@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from twinpod_kernels import attention_work
+from twinpod_kernels.attention_pipelines import Pipeline, split_pipeline, tile_pipeline
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
 from twinpod_kernels.launch_triton import (
@@ -24,12 +24,14 @@ from twinpod_kernels.softmax_triton import (
     KeySource,
     attend_range,
     empty_state,
-    merge_partials,
+    find_slots,
+    merge_partial,
     store_partial,
 )
 
 TILE_FIELDS = tl.constexpr(attention_work.TILE_FIELDS)
 SPLIT_FIELDS = tl.constexpr(attention_work.SPLIT_FIELDS)
+MERGED_AT_ONCE = tl.constexpr(8)  # partials whose loads are in flight together
 
 
 class Operands(NamedTuple):
@@ -47,26 +49,6 @@ class Operands(NamedTuple):
     QUERY_STRIDE: tl.constexpr  # between tokens
     PAGES_STRIDE: tl.constexpr
     WIDTH: tl.constexpr  # the head size, padded for `tl.dot`
-
-
-class Pipeline(NamedTuple):
-    block: int  # keys a turn
-    warps: int
-    stages: int
-    mode: int = 0
-    prefetch: int = 0
-    registers: int | None = None
-
-
-def tile_pipeline(shape: HeadShape) -> Pipeline:
-    if shape.tile_rows < 128:
-        return Pipeline(block=32, warps=4, stages=2)
-    return Pipeline(block=64, warps=8, stages=3 if current_gpu().shared_bytes > 160_000 else 2)
-
-
-def split_pipeline(shape: HeadShape, split_count: int) -> Pipeline:
-    small = shape.head_size * shape.element_size <= 256
-    return Pipeline(block=64, warps=4, stages=3) if small else Pipeline(32, warps=4, stages=2)
 
 
 def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> Tensor:
@@ -95,50 +77,24 @@ def _attend(
     )
 
     def run(kernel: triton.JITFunction, items: Tensor, pipeline: Pipeline, *more: object) -> None:
-        sizes = (
-            head_size,
-            keys.stride(1),
-            page_size,
-            window,
-            pipeline.block,
-            pipeline.mode,
-            pipeline.prefetch,
-        )
-        layout = KeyLayout(*map(tl.constexpr, sizes))
-        options = {
-            "num_warps": pipeline.warps,
-            "num_stages": pipeline.stages,
-            "maxnreg": pipeline.registers,
-        }
-        blocks = None
-        if pipeline.mode == 2:
-            blocks = TensorDescriptor(
-                keys,
-                [2 * keys.numel() // head_size, head_size],
-                [head_size, 1],
-                [pipeline.block, width],
-            )
+        sizes = head_size, keys.stride(1), page_size, window, pipeline.block
         launch(
             kernel,
             (shape.kv_heads, len(items)),
-            operands,
-            layout,
-            blocks,
-            keys.shape[1],
-            items,
-            *more,
-            **options,
+            *(operands, KeyLayout(*map(tl.constexpr, sizes)), items, *more),
+            num_warps=pipeline.warps,
+            num_stages=pipeline.stages,
+            maxnreg=pipeline.registers,
         )
 
     if tile_count:
-        run(_attend_tiles, batch.tiles, tile_pipeline(shape), shape.tile_rows)
+        pipeline = tile_pipeline(shape, tile_count, current_gpu())
+        run(_attend_tiles, batch.tiles, pipeline, shape.tile_rows)
     if split_count:
-        own_partials = len(partials) - split_count
+        pipeline = split_pipeline(shape, split_count, current_gpu())
+        merging = arrival_counters(out.device), len(partials) - split_count
         rows = triton.next_power_of_2(shape.group)
-        pipeline = split_pipeline(shape, split_count)
-        run(
-            _attend_splits, batch.splits, pipeline, arrival_counters(out.device), own_partials, rows
-        )
+        run(_attend_splits, batch.splits, pipeline, *merging, rows, pipeline.prefetch)
     return out
 
 
@@ -146,8 +102,6 @@ def _attend(
 def _attend_tiles(
     operands: Operands,
     layout: KeyLayout,
-    blocks: tl.tensor,
-    slot_count: tl.tensor,
     tiles: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
@@ -165,7 +119,7 @@ def _attend_tiles(
     live = members < token_count
     tokens = first_token + tl.minimum(members, token_count - 1)
     heads = kv_head * operands.GROUP + tl.arange(0, ROWS) % operands.GROUP
-    source = _key_source(operands, layout, kv_head, first_token, blocks, slot_count)
+    source = _key_source(operands, layout, kv_head, first_token)
     if layout.PAGE_SIZE:
         last_visible = tl.load(operands.positions + tokens)
     else:
@@ -196,15 +150,14 @@ def _attend_tiles(
 def _attend_splits(
     operands: Operands,
     layout: KeyLayout,
-    blocks: tl.tensor,
-    slot_count: tl.tensor,
     splits: tl.tensor,
     counters: tl.tensor,
     own_partials: tl.tensor,
     GROUP_ROWS: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     """One program attends for one token over one part of its keys, in the query heads of one KV
-    head. The last of the token's programs to finish merges their partials, and the shared ones."""
+    head. The first part takes in the shared partials, and the last to finish merges the parts."""
     kv_head, item = tl.program_id(0), tl.program_id(1)
     split = splits + item * SPLIT_FIELDS
     token, part, parts = tl.load(split), tl.load(split + 1), tl.load(split + 2)
@@ -218,23 +171,16 @@ def _attend_splits(
     tokens = tl.full((ROWS,), token, tl.int32)
     live = tl.arange(0, ROWS) < operands.GROUP
     heads = kv_head * operands.GROUP + tl.arange(0, ROWS) % operands.GROUP
-    source = _key_source(operands, layout, kv_head, token, blocks, slot_count)
+    source = _key_source(operands, layout, kv_head, token)
     position = tl.load(operands.positions + token)
     if layout.WINDOW:
         start = tl.maximum(start, position + 1 - layout.WINDOW)
     part_keys = tl.cdiv(position + 1 - start, parts * layout.BLOCK) * layout.BLOCK
     start += part * part_keys
     end = tl.minimum(start + part_keys, position + 1)
-    if layout.PREFETCH:
-        early = tl.minimum(start + tl.arange(0, layout.PREFETCH), end - 1)
-        early = (
-            tl.load(source.pages + early // layout.PAGE_SIZE) * layout.PAGE_SIZE
-            + early % layout.PAGE_SIZE
-        )
-        lines = (
-            early[:, None].to(tl.int64) * layout.STRIDE
-            + tl.arange(0, operands.WIDTH // 64)[None, :] * 64
-        )
+    if PREFETCH:
+        slots = find_slots(source, start + tl.arange(0, PREFETCH), end, layout).to(tl.int64)
+        lines = slots[:, None] * layout.STRIDE + tl.arange(0, max(operands.WIDTH // 64, 1)) * 64
         prefetch(source.key_head + lines)
         prefetch(source.value_head + lines)
 
@@ -243,7 +189,10 @@ def _attend_splits(
     last_visible = tl.full((ROWS,), position, tl.int32)
     state = empty_state(queries)
     state = attend_range(state, queries, last_visible, source, start, end, layout, True)
-    if parts + shared_parts == 1:
+    if part == 0:
+        for index in range(first_shared, first_shared + shared_parts):
+            state = merge_partial(state, operands.partials, index * operands.HEADS + heads, live)
+    if parts == 1:
         _store_result(operands, layout, tokens, heads, live, state)
         return
 
@@ -253,39 +202,24 @@ def _attend_splits(
         in_group = members < operands.GROUP
         group = kv_head * operands.GROUP + members
         merged = empty_state(tl.zeros((GROUP_ROWS, operands.WIDTH), tl.float32))
-        AT_ONCE: tl.constexpr = max(32 // GROUP_ROWS, 1)
-        for first in range(0, shared_parts + parts, AT_ONCE):
-            which = first + tl.arange(0, AT_ONCE)[:, None]
-            own = own_partials + item - part + which - shared_parts
-            index = tl.where(which < shared_parts, first_shared + which, own)
-            wanted = (which < shared_parts + parts) & in_group[None, :]
-            index = index * operands.HEADS + group[None, :]
-            merged = merge_partials(merged, operands.partials, index, wanted)
+        for first in range(0, parts, MERGED_AT_ONCE):
+            for step in tl.static_range(MERGED_AT_ONCE):
+                entries = (own_partials + item - part + first + step) * operands.HEADS + group
+                wanted = in_group & (first + step < parts)
+                merged = merge_partial(merged, operands.partials, entries, wanted)
         owner = tl.full((GROUP_ROWS,), token, tl.int32)
         _store_result(operands, layout, owner, group, in_group, merged)
 
 
 @triton.jit
 def _key_source(
-    operands: Operands,
-    layout: KeyLayout,
-    kv_head: tl.tensor,
-    token: tl.tensor,
-    blocks: tl.tensor,
-    slot_count: tl.tensor,
+    operands: Operands, layout: KeyLayout, kv_head: tl.tensor, token: tl.tensor
 ) -> KeySource:
     offset = kv_head.to(tl.int64) * operands.kv_head_stride
     if layout.PAGE_SIZE == 0:  # the keys are the batch's own, from the request's first token on
         offset += (token - tl.load(operands.positions + token)).to(tl.int64) * layout.STRIDE
     pages = operands.page_table + tl.load(operands.rows + token) * operands.PAGES_STRIDE
-    return KeySource(
-        operands.key_heads + offset,
-        operands.value_heads + offset,
-        0 if blocks is None else blocks,
-        kv_head * slot_count,
-        (kv_head + tl.num_programs(0)) * slot_count,
-        pages,
-    )
+    return KeySource(operands.key_heads + offset, operands.value_heads + offset, pages)
 
 
 @triton.jit

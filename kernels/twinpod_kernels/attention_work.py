@@ -18,7 +18,7 @@ TILE_FIELDS = 6
 SPLIT_FIELDS = 6
 
 _FEWEST_KEYS = 256  # a shorter part costs more to merge than it saves
-_ALIGNMENT = 128  # tiles start at multiples of this, so that a block of keys lies in one page
+_ALIGNMENT = 64  # a shared prefix is cut between whole blocks of keys
 _PROGRAMS = 256  # enough to fill a large GPU
 
 
@@ -35,10 +35,14 @@ class HeadShape:
         return self.heads // self.kv_heads
 
     @property
+    def large_heads(self) -> bool:
+        """Whether a head is so many bytes that fewer must be held at a time."""
+        return self.head_size * self.element_size > 256
+
+    @property
     def tile_rows(self) -> int:
-        """The query vectors in a tile: a power of two, and fewer when they are large."""
-        rows = 128 if self.head_size * self.element_size <= 256 else 32
-        return max(rows, 1 << (self.group - 1).bit_length())
+        """The query vectors in a tile: a power of two."""
+        return max(32 if self.large_heads else 128, 1 << (self.group - 1).bit_length())
 
     @property
     def tile_tokens(self) -> int:

@@ -4,6 +4,7 @@ Calling an epilogue on the product, [tokens, width], is its PyTorch form.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ class Gate:
 
     def __call__(self, product: Tensor) -> Tensor:
         gate, up = product.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return F.silu(gate).mul_(up)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,14 +44,32 @@ class RopeAndCache:
     batch: Batch
 
     def __call__(self, product: Tensor) -> Tensor:
-        _, kv_heads, _, head_size = self.cache.shape
-        heads = product.unflatten(1, (-1, head_size))
-        cos, sin = self.table.index_select(0, self.batch.positions)[:, None].chunk(2, dim=-1)
-        left, right = heads[:, :-kv_heads].chunk(2, dim=-1)
-        heads[:, :-kv_heads] = torch.cat((left * cos - right * sin, right * cos + left * sin), -1)
-        keys_and_values = heads[:, -2 * kv_heads :].transpose(0, 1)
-        self.cache.flatten(0, 1)[:, self.batch.slots] = keys_and_values
-        return heads[:, : -2 * kv_heads]
+        tokens, width = product.shape
+        _, kv_heads, _, head_size = shape = self.cache.shape
+        cos, sin, partners, lines = _rope_operands(self.table, self.batch, width, shape)
+        rotated = torch.addcmul(product * cos, product.gather(1, partners), sin).type_as(product)
+        heads = rotated.view(tokens, -1, head_size)
+        queries, keys_and_values = heads.tensor_split((-2 * kv_heads,), 1)
+        self.cache.view(-1, head_size).index_put_((lines,), keys_and_values)
+        return queries
 
 
 Epilogue = Residual | Gate | RopeAndCache
+
+
+@lru_cache(maxsize=2)  # every layer of a step asks the same
+def _rope_operands(
+    table: Tensor, batch: Batch, width: int, cache_shape: torch.Size
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Give each cell of the product its cosine, its signed sine and the column it is paired with.
+
+    Values turn by no angle. Last come the cache's lines for the new heads, [tokens, 2 * kv_heads].
+    """
+    _, kv_heads, slot_count, head_size = cache_shape
+    heads = width // head_size
+    cos, sin = table.index_select(0, batch.positions).chunk(2, dim=1)
+    cos, sin = cos.repeat(1, 2 * heads), torch.cat((-sin, sin), 1).repeat(1, heads)
+    cos[:, -kv_heads * head_size :], sin[:, -kv_heads * head_size :] = 1, 0
+    partners = torch.arange(width, device=table.device).view(heads, 2, -1).flip(1).flatten()
+    lines = batch.slots[:, None] + slot_count * torch.arange(2 * kv_heads, device=table.device)
+    return cos, sin, partners.expand_as(cos), lines

@@ -25,13 +25,13 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> 
     counts = _visit_counts(expert_count, x.device)
     lists = counts.new_empty(tokens, expert_count)  # a column for each expert
     shares = x.new_empty(tokens, experts.per_token, dtype=torch.float32)
-    sizes = experts.per_token, expert_count, len(counts)
-    launch(_route, (tokens,), logits, counts, lists, shares, *sizes, num_warps=1)
+    routing = experts.per_token, expert_count, len(counts)
+    launch(_route, (tokens,), logits, counts, lists, shares, *routing, num_warps=1)
 
     def multiply(rows: Tensor, matrices: Tensor, epilogue: Gate | None) -> Tensor:
         _, outputs, inputs = matrices.shape
         visits = shares.numel()
-        tile = choose_expert_tile(visits, expert_count, outputs, x.element_size(), current_gpu())
+        tile = choose_expert_tile(visits, expert_count, x.element_size(), current_gpu())
         sink = sink_for(epilogue, x.new_empty(visits, 0), outputs)
         # An expert with visits can leave one tile part empty.
         most_tiles = min(visits // tile.tokens + expert_count, visits)
@@ -49,18 +49,8 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> 
     results = multiply(multiply(x, experts.gate_up, Gate()), experts.down, None)
     block = 1024
     grid = (tokens, triton.cdiv(width, block))
-    launch(
-        _combine,
-        grid,
-        results,
-        shares,
-        stream,
-        counts,
-        experts.per_token,
-        len(counts),
-        width,
-        block,
-    )
+    sizes = experts.per_token, len(counts), width, block
+    launch(_combine, grid, results, shares, stream, counts, *sizes)
 
 
 @cache

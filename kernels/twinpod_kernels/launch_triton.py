@@ -23,6 +23,11 @@ class Gpu:
     shared_bytes: int  # the most that one program may have
     chains_launches: bool  # programmatic dependent launch, from Hopper on
 
+    @property
+    def roomy(self) -> bool:
+        """Data-centre cards have the shared memory for deep pipelines, and the others do not."""
+        return self.shared_bytes > 160_000
+
 
 @cache
 def current_gpu() -> Gpu:

@@ -1,38 +1,36 @@
 """A linear layer with a norm before it and an epilogue after it. This composition defines it."""
 
-import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from twinpod_kernels.epilogue import Epilogue
 from twinpod_kernels.norm import Norm, normalize
 
-_FEW_TOKENS = 64
+# For these token counts, CPU BLAS streams a left operand, but repacks a right one at each call.
+_WEIGHTS_ON_THE_LEFT = range(4, 65)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Weights:
     matrix: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
+
+    @cached_property
+    def transposed(self) -> Tensor:
+        return self.matrix.T
 
 
 def linear(x: Tensor, weights: Weights, norm: Norm | None, epilogue: Epilogue | None) -> Tensor:
     """Give `epilogue(norm(x) @ matrix.T + bias)` for a contiguous `x` of [tokens, inputs]."""
     if norm is not None:
         x = normalize(x, norm, None)
-    product = _multiply(x, weights)
+    if weights.bias is not None:
+        product = torch.addmm(weights.bias, x, weights.transposed)
+    elif x.shape[0] in _WEIGHTS_ON_THE_LEFT and x.is_cpu:
+        product = torch.mm(weights.matrix, x.T).T.contiguous()
+    else:
+        product = torch.mm(x, weights.transposed)
     return product if epilogue is None else epilogue(product)
-
-
-def _multiply(x: Tensor, weights: Weights) -> Tensor:
-    outputs, inputs = weights.matrix.shape
-    if len(x) > _FEW_TOKENS or weights.bias is not None or not x.is_cpu:
-        return F.linear(x, weights.matrix, weights.bias)
-    # For few tokens, CPU BLAS runs on one core and repacks the weights. As the left operand they
-    # are streamed instead, and a batch of slices gives every core its share.
-    slices = math.gcd(outputs, torch.get_num_threads())
-    product = torch.bmm(weights.matrix.view(slices, -1, inputs), x.T.expand(slices, -1, -1))
-    return product.view(outputs, -1).T.contiguous()

@@ -16,7 +16,7 @@ from twinpod_kernels.product_triton import fused_product
 def linear(x: Tensor, weights: Weights, norm: Norm | None, epilogue: Epilogue | None) -> Tensor:
     outputs, inputs = weights.matrix.shape
     tile = choose_tile(len(x), outputs, inputs, x.element_size(), current_gpu())
-    if norm is not None and not (tile and tile.takes_norm and norm.bias is None):
+    if norm is not None and not (tile and tile.tokens == 1 and norm.bias is None):
         x, norm = normalize(x, norm, None), None
     if tile:
         return fused_product(x, weights, norm, epilogue, tile)

@@ -94,7 +94,7 @@ def _fused_product(
         total = _times_vector(rows, x, norm, INPUTS, BLOCK_INPUTS, PREFETCH)
     else:
         vectors = x + tl.minimum(tokens, token_count - 1)[None, :] * INPUTS
-        total = _times_matrix(rows, vectors, norm, split, INPUTS, BLOCK_INPUTS, SPLITS, PREFETCH)
+        total = _times_matrix(rows, vectors, split, INPUTS, BLOCK_INPUTS, SPLITS, PREFETCH)
 
     if partials is not None:
         SIZE: tl.constexpr = BLOCK_OUTPUTS * BLOCK_TOKENS
@@ -155,7 +155,6 @@ def _times_vector(
 def _times_matrix(
     rows: tl.tensor,
     vectors: tl.tensor,
-    norm: "tl.tuple | None",
     split: tl.tensor,
     INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -169,7 +168,6 @@ def _times_matrix(
         lines = split * SHARE + tl.arange(0, PREFETCH // 64) * 64
         prefetch(rows + tl.minimum(lines, INPUTS - 1)[None, :])
     total = tl.zeros((rows.shape[0], vectors.shape[1]), tl.float32)
-    squares = tl.zeros((BLOCK, vectors.shape[1]), tl.float32)
 
     await_inputs()
     for start in range(0, SHARE, BLOCK):
@@ -177,10 +175,5 @@ def _times_matrix(
         inside = (inputs < INPUTS) | EVEN
         weights = tl.load(rows + inputs[None, :], inside[None, :], 0.0)
         values = tl.load(vectors + inputs[:, None], inside[:, None], 0.0)
-        if norm is not None:
-            squares += values.to(tl.float32) * values.to(tl.float32)
-            values *= tl.load(norm[0] + inputs[:, None], inside[:, None], 0.0)
         total = tl.dot(weights, values, total, input_precision="ieee")
-    if norm is not None:
-        total *= tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / INPUTS + norm[1])
     return total

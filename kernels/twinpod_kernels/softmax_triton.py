@@ -18,9 +18,6 @@ class KeySource(NamedTuple):
 
     key_head: tl.tensor
     value_head: tl.tensor
-    blocks: tl.tensor_descriptor
-    key_row: tl.tensor
-    value_row: tl.tensor
     pages: tl.tensor  # the request's row of the page table; unread if PAGE_SIZE is 0
 
 
@@ -30,8 +27,6 @@ class KeyLayout(NamedTuple):
     PAGE_SIZE: tl.constexpr  # 0 when a key's slot is its position
     WINDOW: tl.constexpr  # 0 for none
     BLOCK: tl.constexpr
-    MODE: tl.constexpr
-    PREFETCH: tl.constexpr
 
 
 @triton.jit
@@ -39,6 +34,18 @@ def empty_state(queries: tl.tensor) -> tl.tuple:
     ROWS: tl.constexpr = queries.shape[0]
     weighted = tl.zeros(queries.shape, tl.float32)
     return weighted, tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def find_slots(
+    source: KeySource, positions: tl.tensor, end: tl.tensor, layout: KeyLayout
+) -> tl.tensor:
+    """From `end` on, give the last key's slot again: an unwritten slot could hold a NaN."""
+    slots = tl.maximum(tl.minimum(positions, end - 1), 0)
+    if layout.PAGE_SIZE:
+        pages = tl.load(source.pages + slots // layout.PAGE_SIZE)
+        slots = pages * layout.PAGE_SIZE + slots % layout.PAGE_SIZE
+    return slots
 
 
 @triton.jit
@@ -60,29 +67,15 @@ def attend_range(
     weighted, peak, total = state
     # The usual scale times log2(e), since powers of 2 are the cheap ones.
     SCALE: tl.constexpr = 1.4426950408889634 / layout.HEAD_SIZE**0.5
-    dims = tl.arange(0, queries.shape[1])[None, :]
-    if layout.MODE >= 1:
-        page = tl.load(source.pages + start // layout.PAGE_SIZE, start < end, 0)
+    dims, lanes = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, layout.BLOCK)
+    # Slots are looked up a turn ahead, so that the pipeline's stages all go to keys and values.
+    coming = find_slots(source, start + lanes, end, layout)
     for block in range(start, end, layout.BLOCK):
-        positions = block + tl.arange(0, layout.BLOCK)
-        # Past the end, read the last key again: an unwritten slot could hold a NaN.
-        slots = tl.minimum(positions, end - 1) if MASKED else positions
-        if layout.MODE >= 1:
-            first = page * layout.PAGE_SIZE + block % layout.PAGE_SIZE
-            page = tl.load(
-                source.pages + tl.minimum(block + layout.BLOCK, end - 1) // layout.PAGE_SIZE
-            )
-            slots = first + (slots - block)
-        elif layout.PAGE_SIZE:
-            pages = tl.load(source.pages + slots // layout.PAGE_SIZE)
-            slots = pages * layout.PAGE_SIZE + slots % layout.PAGE_SIZE
-        if layout.MODE == 2 and not MASKED:
-            keys = source.blocks.load([source.key_row + first, 0])
-            values = source.blocks.load([source.value_row + first, 0])
-        else:
-            offsets = slots[:, None].to(tl.int64) * layout.STRIDE + dims
-            keys = tl.load(source.key_head + offsets, dims < layout.HEAD_SIZE, 0.0)
-            values = tl.load(source.value_head + offsets, dims < layout.HEAD_SIZE, 0.0)
+        positions = block + lanes
+        offsets = coming[:, None].to(tl.int64) * layout.STRIDE + dims
+        coming = find_slots(source, positions + layout.BLOCK, end, layout)
+        keys = tl.load(source.key_head + offsets, dims < layout.HEAD_SIZE, 0.0)
+        values = tl.load(source.value_head + offsets, dims < layout.HEAD_SIZE, 0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
@@ -103,7 +96,7 @@ def attend_range(
 
 @triton.jit
 def store_partial(partials: tl.tensor, index: tl.tensor, live: tl.tensor, state: tl.tuple) -> None:
-    """Save each live query's state as entry `index` of `partials`, for `merge_partials`."""
+    """Save each live query's state as entry `index` of `partials`, for `merge_partial`."""
     weighted, peak, total = state
     WIDTH: tl.constexpr = weighted.shape[1]
     entries = partials + index * (WIDTH + 4)
@@ -113,20 +106,20 @@ def store_partial(partials: tl.tensor, index: tl.tensor, live: tl.tensor, state:
 
 
 @triton.jit
-def merge_partials(
+def merge_partial(
     state: tl.tuple, partials: tl.tensor, index: tl.tensor, live: tl.tensor
 ) -> tl.tuple:
-    """Fold the [parts, queries] entries `index` of `partials` into the queries' state."""
+    """Fold entry `index` of `partials` into each live query's state."""
     weighted, peak, total = state
     WIDTH: tl.constexpr = weighted.shape[1]
     entries = partials + index * (WIDTH + 4)
-    dims = tl.arange(0, WIDTH)[None, None, :]
-    # Other programs wrote them during this launch, so they must come from L2.
-    parts = tl.load(entries[:, :, None] + dims, live[:, :, None], 0.0, cache_modifier=".cg")
-    peaks = tl.load(entries + WIDTH, live, NO_PEAK, cache_modifier=".cg")
-    totals = tl.load(entries + WIDTH + 1, live, 0.0, cache_modifier=".cg")
+    dims = tl.arange(0, WIDTH)[None, :]
+    # Other programs may have written them during this launch, so they must come from L2.
+    part = tl.load(entries[:, None] + dims, live[:, None], 0.0, cache_modifier=".cg")
+    part_peak = tl.load(entries + WIDTH, live, NO_PEAK, cache_modifier=".cg")
+    part_total = tl.load(entries + WIDTH + 1, live, 0.0, cache_modifier=".cg")
 
-    new_peak = tl.maximum(peak, tl.max(peaks, 0))
-    decay, decays = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak[None, :])
-    weighted = weighted * decay[:, None] + tl.sum(parts * decays[:, :, None], 0)
-    return weighted, new_peak, total * decay + tl.sum(totals * decays, 0)
+    new_peak = tl.maximum(peak, part_peak)
+    decay, part_decay = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
+    weighted = weighted * decay[:, None] + part * part_decay[:, None]
+    return weighted, new_peak, total * decay + part_total * part_decay
