@@ -7,6 +7,7 @@ import torch
 
 from twinpod_engine.errors import StartError
 from twinpod_engine.options import EngineOptions
+from twinpod_engine.scheduling.pages import PagePool
 
 GIB = 2**30
 # What the largest step does not show: the CUDA graphs, the kernels' code and cuBLAS's workspaces.
@@ -51,14 +52,14 @@ def count_pages(
     return (allowed - needed) // page_bytes
 
 
-def fit_context(wanted: int, options: EngineOptions, page_count: int, page_bytes: int) -> int:
+def fit_context(wanted: int, options: EngineOptions, pool: PagePool, page_bytes: int) -> int:
     """One request of the full context length must fit alone, or it could never finish."""
-    capacity = page_count * options.block_size
+    capacity = pool.page_count * pool.page_size
     if capacity < (options.max_model_len or 2):
-        needed = -(-wanted // options.block_size) * page_bytes
+        needed = -(-wanted // pool.page_size) * page_bytes
         raise StartError(
             f"one request of {wanted} tokens needs {needed / GIB:.3g} GiB of KV cache, but the "
-            f"cache has {page_count * page_bytes / GIB:.3g} GiB, or {capacity} tokens; "
+            f"cache has {pool.page_count * page_bytes / GIB:.3g} GiB, or {capacity} tokens; "
             "lower --max-model-len or give the cache more memory"
         )
     return min(wanted, capacity)

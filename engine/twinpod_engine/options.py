@@ -30,8 +30,8 @@ class EngineOptions:
     cpu_kv_cache_gb: float = 4.0
     # The KV cache's size in pages, instead of what the memory allows.
     num_gpu_blocks_override: int | None = None
-    # The tokens in a page: a power of two.
-    block_size: int = 16
+    # The tokens in a page: 64 on a GPU, 16 on a CPU.
+    block_size: int | None = None
     enable_prefix_caching: bool = True
     # Launch every kernel from Python, without CUDA graphs.
     enforce_eager: bool = False

@@ -1,7 +1,7 @@
 """Builds an engine from a checkpoint folder: load, size the cache, compile, capture."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -66,51 +66,65 @@ def load_model(
 
 
 def _assemble(model: Model, pooling: Pooling, options: EngineOptions) -> Engine:
-    setup, page_size = model.setup, options.block_size
+    setup, on_gpu = model.setup, model.setup.device.type == "cuda"
+    page_size = options.block_size or (64 if on_gpu else 16)
     policy = _choose_policy(model, pooling, options)
     sequences = Sequences(policy.row_count, setup.context_length, page_size, setup.device)
-    # The largest step, then the ladder, whose sizes between them reach every kernel.
+    # The largest step and the ladder's sizes between them reach every kernel.
     largest = StepSize(tokens=policy.token_budget, outputs=policy.token_budget, tiles=1, splits=0)
     ladder = step_sizes(model.head_shape, policy.row_count, policy.token_budget)
     if not model.causal:
         ladder = [replace(size, tiles=1, splits=0) for size in ladder]
 
-    def rehearse_largest() -> None:
-        _warm_up(Runner(model, pooling, sequences, page_count=0), setup, [largest])
+    def rehearse(sizes: Sequence[StepSize]) -> None:
+        runner = Runner(model, pooling, sequences, page_count=0)
+        for size in sizes:
+            runner.rehearse(size)
 
-    token_bytes = sum(2 * s.kv_heads * s.head_size * s.element_size for s in model.cache_shapes)
-    if page_bytes := page_size * token_bytes:
-        page_count = memory.count_pages(options, setup.device, page_bytes, rehearse_largest)
-        context_length = memory.fit_context(setup.context_length, options, page_count, page_bytes)
-        logger.info("The KV cache holds %s tokens", f"{page_count * page_size:,}")
-        if context_length < setup.context_length:
-            logger.warning("The context length is lowered to %d, to fit the cache", context_length)
-    else:  # an encoder's pages hold nothing, so it never lacks them
-        context_length = setup.context_length
-        page_count = policy.row_count * (context_length // page_size + 2)
-
-    runner = Runner(model, pooling, sequences, page_count)
-    if setup.device.type == "cuda":
-        _warm_up(runner, setup, [largest, *ladder])
+    if on_gpu:
+        with setup.kernels.compiling():
+            rehearse([largest, *ladder])
+    pool, context_length = _size_cache(
+        model, options, policy, page_size, largest_step=lambda: rehearse([largest])
+    )
+    runner = Runner(model, pooling, sequences, pool.page_count)
+    if on_gpu:  # Run every kernel once, so that none compiles or loads while serving.
+        runner.rehearse(largest)
         if model.causal and not options.enforce_eager:
-            runner.forward.capture(ladder)
+            runner.capture(ladder)
+        else:
+            for size in ladder:
+                runner.rehearse(size)
     capabilities = Capabilities(
         context_length=context_length,
         vocabulary_size=setup.config.vocab_size,
         embedding_size=setup.config.hidden_size,
         generates=isinstance(model, GenerativeModel),
     )
-    scheduler = Scheduler(policy, PagePool(page_count, page_size))
-    return Engine(scheduler, runner, capabilities, weights_digest(model))
+    return Engine(Scheduler(policy, pool), runner, capabilities, weights_digest(model))
 
 
-def _warm_up(runner: Runner, setup: ModelSetup, sizes: Sequence[StepSize]) -> None:
-    """Compile and load every kernel now, so that none is while serving."""
-    with setup.kernels.compiling():
-        for size in sizes:
-            runner.rehearse(size)
-    for size in sizes:
-        runner.rehearse(size)
+def _size_cache(
+    model: Model,
+    options: EngineOptions,
+    policy: Policy,
+    page_size: int,
+    largest_step: Callable[[], None],
+) -> tuple[PagePool, int]:
+    """Give the pages, and the context length that they allow."""
+    wanted = model.setup.context_length
+    token_bytes = sum(2 * s.kv_heads * s.head_size * s.element_size for s in model.cache_shapes)
+    if token_bytes == 0:  # an encoder's pages hold nothing, so it never lacks them
+        return PagePool(policy.row_count * (wanted // page_size + 2), page_size), wanted
+
+    page_bytes = page_size * token_bytes
+    page_count = memory.count_pages(options, model.setup.device, page_bytes, largest_step)
+    pool = PagePool(page_count, page_size)
+    context_length = memory.fit_context(wanted, options, pool, page_bytes)
+    logger.info("The KV cache holds %s tokens", f"{page_count * page_size:,}")
+    if context_length < wanted:
+        logger.warning("The context length is lowered to %d, to fit the cache", context_length)
+    return pool, context_length
 
 
 def _choose_device(options: EngineOptions) -> torch.device:

@@ -301,7 +301,7 @@ def test_every_step_of_a_full_batch_is_replayed_from_a_graph(machine, mistral, r
     submissions = [generation(machine.tokens(0.5, seed), 8 + seed) for seed in range(24)]
     mistral.assert_greedy(rig.serve(*submissions))
     assert max(len(plan.rows) for plan in rig.plans) == 20
-    assert rig.replay_count == len(rig.plans)
+    assert rig.replay_count == 2 * len(rig.plans)  # the model, then the sampler
 
 
 @on_gpu_only

@@ -1,17 +1,26 @@
 """The forward pass over the KV cache: replayed from a graph if one holds the step, or launched."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from twinpod_engine.models.model import Model
-from twinpod_engine.running.graphs import Graphs
+from twinpod_engine.running.graphs import Graph, capture
 from twinpod_engine.running.layout import StepLayout, StepSize
 from twinpod_engine.running.sequences import Sequences
-from twinpod_engine.running.transfer import staged, upload
+from twinpod_engine.running.transfer import Mirror, upload
 from twinpod_kernels.attention_work import SPLIT_FIELDS, TILE_FIELDS
 from twinpod_kernels.batch import Batch
+
+
+class _Rung(NamedTuple):
+    size: StepSize
+    buffer: Mirror
+    graph: Graph
 
 
 class Forward:
@@ -20,7 +29,7 @@ class Forward:
         self._model = model
         self._sequences = sequences
         self._device = model.setup.device
-        self._graphs = Graphs()
+        self._ladder: list[_Rung] = []
         slot_count = (page_count + 1) * sequences.page_size
         self._caches = [
             torch.empty(
@@ -35,19 +44,25 @@ class Forward:
     def run(self, layout: StepLayout) -> Tensor:
         """Give the final states of the layout's outputs, and maybe padding after them."""
         spare_row = self._sequences.spare_row
-        if graph := self._graphs.smallest_holding(layout.size):
-            return graph.replay(staged(layout.pack(graph.size, spare_row), self._device))
+        first = bisect_left(self._ladder, layout.size.tokens, key=lambda rung: rung.size.tokens)
+        for size, buffer, graph in self._ladder[first:]:
+            if size.holds(layout.size):
+                buffer.show(layout.pack(size, spare_row))
+                return graph.replay()
         return self._launch(layout.size, upload(layout.pack(layout.size, spare_row), self._device))
 
     def rehearse(self, size: StepSize) -> Tensor:
         """Run a step that is all padding."""
-        return self._launch(size, self._padding(size))
+        return self._launch(size, self._padding(size).tensor)
 
     def capture(self, sizes: Sequence[StepSize]) -> None:
-        self._graphs.capture(self._launch, [(size, self._padding(size)) for size in sizes])
+        """The sizes are in order of their tokens."""
+        buffers = {size: self._padding(size) for size in sizes}
+        launches = [partial(self._launch, size, buffer.tensor) for size, buffer in buffers.items()]
+        self._ladder = list(map(_Rung, buffers, buffers.values(), capture(launches, "the model")))
 
-    def _padding(self, size: StepSize) -> Tensor:
-        return upload(size.padding(self._sequences.spare_row), self._device)
+    def _padding(self, size: StepSize) -> Mirror:
+        return Mirror(size.padding(self._sequences.spare_row), self._device)
 
     def _launch(self, size: StepSize, buffer: Tensor) -> Tensor:
         columns = size.columns(buffer)

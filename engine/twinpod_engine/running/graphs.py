@@ -1,6 +1,5 @@
-"""CUDA graphs of the forward pass, over a ladder of step sizes."""
+"""CUDA graphs, and the ladder of step sizes that they are captured at."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -45,43 +44,26 @@ def _ladder(last: int, first: int, least_gap: int) -> list[int]:
 
 @dataclass(frozen=True, slots=True)
 class Graph:
-    size: StepSize
-    buffer: Tensor
-    states: Tensor
     recording: torch.cuda.CUDAGraph
+    result: Tensor
 
-    def replay(self, buffer: Tensor) -> Tensor:
-        """The graphs share their memory, so the result lasts only until the next replay."""
-        self.buffer.copy_(buffer, non_blocking=True)
+    def replay(self) -> Tensor:
+        """Graphs that were captured together share memory: a result lasts until the next replay."""
         self.recording.replay()
-        return self.states
+        return self.result
 
 
-class Graphs:
-    def __init__(self) -> None:
-        self._graphs: list[Graph] = []
-
-    def capture(
-        self,
-        forward: Callable[[StepSize, Tensor], Tensor],
-        steps: Sequence[tuple[StepSize, Tensor]],
-    ) -> None:
-        """Record `forward` on each size and buffer. The largest goes first, and sizes the pool."""
-        self._graphs = []
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for size, buffer in tqdm(steps[::-1], desc="Capturing CUDA graphs", disable=None):
-                forward(
-                    size, buffer
-                )  # cuBLAS loads its kernels on first use, which no graph may do
-                recording = torch.cuda.CUDAGraph()
-                recording.capture_begin(pool, capture_error_mode="thread_local")
-                states = forward(size, buffer)
-                recording.capture_end()
-                self._graphs.insert(0, Graph(size, buffer, states, recording))
-        torch.cuda.current_stream().wait_stream(stream)
-
-    def smallest_holding(self, size: StepSize) -> Graph | None:
-        first = bisect_left(self._graphs, size.tokens, key=lambda graph: graph.size.tokens)
-        return next((graph for graph in self._graphs[first:] if graph.size.holds(size)), None)
+def capture(launches: Sequence[Callable[[], Tensor]], subject: str) -> list[Graph]:
+    """Record the launches, given smallest first. The largest is taken first, to size the pool."""
+    graphs = []
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for launch in tqdm(launches[::-1], desc=f"Capturing {subject}", disable=None):
+            launch()  # Kernels load on first use, which no graph may do.
+            recording = torch.cuda.CUDAGraph()
+            recording.capture_begin(pool, capture_error_mode="thread_local")
+            graphs.append(Graph(recording, launch()))
+            recording.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graphs[::-1]

@@ -27,21 +27,21 @@ class Penalties:
         self._tokens = sequences.tokens
         # The repetition, presence and frequency penalties as float bits, then the prompt's length.
         self.table = Table(sequences.spare_row, 4, sequences.lengths.device)
-        self._rows: set[int] = set()
+        self.rows: set[int] = set()  # those that ask for the edit
 
     def admit(self, admission: Admission, task: Generation) -> None:
         sampling = task.sampling
         values = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-        self._rows.discard(admission.row)
+        self.rows.discard(admission.row)
         if values != (1, 0, 0):
-            self._rows.add(admission.row)
+            self.rows.add(admission.row)
             self.table.write(admission.row, 0, [*_bits(values), admission.prompt_length])
 
     def apply(self, logits: Tensor, rows: Sequence[int], positions: Tensor, longest: int) -> Tensor:
-        if self._rows.isdisjoint(rows):
+        if self.rows.isdisjoint(rows):
             return logits
         logits = logits.float()
-        for entries, some in _select(rows, self._rows, logits.device).split(_PENALIZED_AT_ONCE, 1):
+        for entries, some in _select(rows, self.rows, logits.device).split(_PENALIZED_AT_ONCE, 1):
             self._penalize(logits, entries[:, None], some, positions[entries, None], longest)
         return logits
 
@@ -70,7 +70,7 @@ class Biases:
         # Runs of three: the id, the addend as float bits, and the first position that it spares.
         self._width = 3 * (MAX_LOGIT_BIAS_ENTRIES + MAX_STOP_IDS)
         self.table = Table(sequences.spare_row, self._width, sequences.lengths.device)
-        self._rows: set[int] = set()
+        self.rows: set[int] = set()  # those that ask for the edit
 
     def admit(self, admission: Admission, task: Generation) -> None:
         bias = task.sampling.logit_bias
@@ -78,17 +78,17 @@ class Biases:
         if task.min_tokens:
             until = admission.prompt_length + task.min_tokens
             entries += [(id, *_bits([-np.inf]), until) for id in task.stop_ids]
-        self._rows.discard(admission.row)
+        self.rows.discard(admission.row)
         if entries:
-            self._rows.add(admission.row)
+            self.rows.add(admission.row)
             cells = [cell for entry in entries for cell in entry]
             self.table.write(admission.row, 0, cells + [0] * (self._width - len(cells)))
 
     def apply(self, logits: Tensor, rows: Sequence[int], positions: Tensor) -> Tensor:
-        if self._rows.isdisjoint(rows):
+        if self.rows.isdisjoint(rows):
             return logits
         logits = logits.float()
-        entries, some = _select(rows, self._rows, logits.device)
+        entries, some = _select(rows, self.rows, logits.device)
         ids, bits, until = self.table.read(some).unflatten(1, (-1, 3)).unbind(2)
         addends = bits.view(torch.float32).where(positions[entries, None] < until, 0)
         places = entries[:, None] * logits.shape[1] + ids

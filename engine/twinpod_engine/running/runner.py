@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class Runner:
         setup = model.setup
         self._model = model
         self._sequences = sequences
-        self.forward = Forward(model, sequences, page_count)
+        self._forward = Forward(model, sequences, page_count)
         self._pooler = Pooler(pooling, sequences.spare_row, setup.config.hidden_size, setup.device)
         self._sampler = Sampler(model, sequences) if isinstance(model, GenerativeModel) else None
 
@@ -62,15 +62,16 @@ class Runner:
             self._admit(plan)
 
         sampled_rows = list(compress(plan.rows, plan.yields))
-        outputs = (np.cumsum(plan.counts) - 1)[np.flatnonzero(plan.yields)]
+        ends = compress(accumulate(plan.counts), plan.yields)
+        outputs = np.fromiter(ends, np.int64, len(sampled_rows)) - 1
         if share := self._pooler.share(plan):
             outputs = np.concatenate((outputs, share.tokens))
-        states = self.forward.run(StepLayout(plan, outputs, self._model.head_shape))
+        states = self._forward.run(StepLayout(plan, outputs, self._model.head_shape))
 
         tokens, vectors, count = None, None, len(sampled_rows)
         if self._sampler and sampled_rows:
             sampled = self._sampler.sample(states[:count], sampled_rows, max(plan.lengths))
-            tokens = sampled_rows, download(sampled)
+            tokens = sampled_rows, download(sampled[:count])
         if share:
             pooled = self._pooler.pool(states[count : len(outputs)], share)
             vectors = self._pooler, share, download(pooled)
@@ -80,9 +81,16 @@ class Runner:
     @torch.inference_mode()
     def rehearse(self, size: StepSize) -> None:
         """Launch every kernel that a step of this size could, and change nothing."""
-        states = self.forward.rehearse(size)
+        states = self._forward.rehearse(size)
         if self._sampler:
             self._sampler.rehearse(states[: self._sequences.spare_row])
+
+    @torch.inference_mode()
+    def capture(self, sizes: Sequence[StepSize]) -> None:
+        """From now on, replay CUDA graphs for the steps that these sizes hold."""
+        self._forward.capture(sizes)
+        if self._sampler:
+            self._sampler.capture([size.tokens for size in sizes if size.outputs is None])
 
     def _admit(self, plan: Plan) -> None:
         for admission in plan.admissions:

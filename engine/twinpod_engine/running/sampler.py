@@ -1,27 +1,40 @@
 """Turns final states into tokens, and leaves those on the device for the next step."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from twinpod_engine.models.model import GenerativeModel
+from twinpod_engine.running.graphs import Graph, capture
 from twinpod_engine.running.logit_edits import Biases, Penalties
 from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.tables import Table
-from twinpod_engine.running.transfer import upload
+from twinpod_engine.running.transfer import Mirror
 from twinpod_engine.scheduling.plan import Admission
 from twinpod_engine.submission import Generation
 from twinpod_kernels.sampling import SETTINGS_FIELDS, pack_settings
 
+Edit = Callable[[Tensor, Tensor], Tensor]  # from logits and their positions, to logits
+
 
 class Sampler:
     def __init__(self, model: GenerativeModel, sequences: Sequences) -> None:
+        setup, spare_row = model.setup, sequences.spare_row
         self._model = model
         self._sequences = sequences
-        self._settings = Table(sequences.spare_row, SETTINGS_FIELDS, model.setup.device)
+        self._settings = Table(spare_row + 1, SETTINGS_FIELDS, setup.device)
         self._penalties = Penalties(sequences)
         self._biases = Biases(sequences)
+        self._rows = Mirror(np.full(spare_row, spare_row, np.int32), setup.device)
+        self._states = torch.zeros(
+            spare_row, setup.config.hidden_size, dtype=setup.dtype, device=setup.device
+        )
+        self._graph_sizes: Sequence[int] = ()
+        self._graphs: Sequence[Graph] = ()
 
     def admit(self, admission: Admission, task: Generation) -> None:
         how = task.sampling
@@ -38,16 +51,23 @@ class Sampler:
             table.flush()
 
     def sample(self, states: Tensor, rows: Sequence[int], longest: int) -> Tensor:
-        """Draw the next token of each row. None has more than `longest` tokens."""
-        device_rows = upload(np.array(rows, np.int32), states.device)
-        positions = self._sequences.lengths.index_select(0, device_rows)
-        logits = self._penalties.apply(self._model.logits(states), rows, positions, longest)
-        logits = self._biases.apply(logits, rows, positions)
-        tokens = self._model.setup.kernels.sample(
-            logits, self._settings.read(device_rows), positions
-        )
-        self._sequences.append(device_rows, positions, tokens)
-        return tokens
+        """Draw the next token of each row, and maybe padding after them.
+
+        No row has more than `longest` tokens.
+        """
+        count = len(rows)
+        padded = np.full(self._sequences.spare_row, self._sequences.spare_row, np.int32)
+        padded[:count] = rows
+        self._rows.show(padded)
+        if self._graphs and (self._penalties.rows | self._biases.rows).isdisjoint(rows):
+            self._states[:count] = states
+            return self._graphs[bisect_left(self._graph_sizes, count)].replay()
+
+        def edit(logits: Tensor, positions: Tensor) -> Tensor:
+            logits = self._penalties.apply(logits, rows, positions, longest)
+            return self._biases.apply(logits, rows, positions)
+
+        return self._draw(states, edit)
 
     def rehearse(self, states: Tensor) -> None:
         """Launch the kernels that sampling these states could need, and change nothing."""
@@ -55,3 +75,17 @@ class Sampler:
         positions = self._sequences.lengths[:count]
         for edited in (logits, logits.float()):
             self._model.setup.kernels.sample(edited, self._settings.cells[:count], positions)
+
+    def capture(self, counts: Sequence[int]) -> None:
+        """Record draws from unedited logits. The counts rise to the most that a step can have."""
+        launches = [partial(self._draw, self._states[:count]) for count in counts]
+        self._graph_sizes, self._graphs = counts, capture(launches, "the sampler")
+
+    def _draw(self, states: Tensor, edit: Edit = lambda logits, _: logits) -> Tensor:
+        rows = self._rows.tensor[: len(states)]
+        positions = self._sequences.lengths.index_select(0, rows)
+        settings = self._settings.read(rows)
+        logits = edit(self._model.logits(states), positions)
+        tokens = self._model.setup.kernels.sample(logits, settings, positions)
+        self._sequences.append(rows, positions, tokens)
+        return tokens

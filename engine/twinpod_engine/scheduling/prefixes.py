@@ -27,10 +27,12 @@ def find_groups(requests: list[Request], page_size: int) -> list[Group]:
 
 def _groups_past(requests: list[Request], depth: int, page_size: int) -> list[Group]:
     """Descend the radix tree: requests with the same page at `depth` agree on all before it."""
+    requests = [request for request in requests if request.published > depth]
+    if len({request.pages[depth] for request in requests}) == len(requests):
+        return []
     branches: dict[int, list[Request]] = defaultdict(list)
     for request in requests:
-        if request.published > depth:
-            branches[request.pages[depth]].append(request)
+        branches[request.pages[depth]].append(request)
 
     groups: list[Group] = []
     for branch in branches.values():

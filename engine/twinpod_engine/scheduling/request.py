@@ -9,7 +9,10 @@ from twinpod_engine.submission import Generation, Submission
 
 
 class Request:
-    """The scheduler runs ahead of the device, so `known` and `computed` count steps in flight."""
+    """The scheduler runs ahead of the device, so `known` and `computed` count steps in flight.
+
+    Every running request is read several times a step, so what could be a property is a field.
+    """
 
     def __init__(self, submission: Submission) -> None:
         self.id = submission.id
@@ -18,14 +21,22 @@ class Request:
         self.prompt_length = len(submission.prompt)
         self.tokens = array("i", submission.prompt)  # those that the host has seen
         self.max_length = self.prompt_length
+        self._stop_ids: frozenset[int] = frozenset()
+        # How the request ends with the tokens that it has, once its prompt is computed.
+        self.outcome: Outcome | None = Outcome.EMBEDDED
         if isinstance(task, Generation):
             self.tokens.extend(task.generated)
             self.max_length += task.max_tokens
-            if self.outcome is Outcome.STOP:  # a resumed reply may be complete already
+            self._stop_ids = task.stop_ids
+            self.outcome = self._reply_outcome()
+            if self.outcome is not None:  # a resumed reply may be complete already
                 self.max_length = len(self.tokens)
-        self._most_inputs = max(self.prompt_length, self.max_length - 1)
+
         self.known = len(self.tokens)  # at most this many exist once the steps in flight are done
         self.computed = 0  # at most this many are in the cache by then
+        self._most_inputs = max(self.prompt_length, self.max_length - 1)
+        # The known tokens that the model must read: all but the last of a full reply.
+        self.inputs = min(self.known, self._most_inputs)
 
         self.row: int | None = None
         self.pages: list[int] = []
@@ -37,11 +48,6 @@ class Request:
         self.first_token_at: float | None = None
 
     @property
-    def inputs(self) -> int:
-        """How many of the known tokens the model must read: all but the last of a full reply."""
-        return self.known if self.known < self._most_inputs else self._most_inputs
-
-    @property
     def verified(self) -> int:
         """How many tokens are computed and also seen by the host. Only those may be cached."""
         return min(self.computed, len(self.tokens))
@@ -51,6 +57,8 @@ class Request:
         if self.computed < self.known or self.known == self.max_length:
             return 0
         self.known += 1
+        if self.known <= self._most_inputs:
+            self.inputs = self.known
         return 1
 
     def accept(self, tokens: Sequence[int], expected: int) -> Sequence[int]:
@@ -59,19 +67,18 @@ class Request:
             self.first_token_at = time.monotonic()
         if missing := expected - len(tokens):
             self.known -= missing
+            self.inputs = min(self.known, self._most_inputs)
             self.computed = max(self.computed - missing, 0)
-        for count, token in enumerate(tokens, 1):
+        before = len(self.tokens)
+        for token in tokens:
             self.tokens.append(token)
-            if self.outcome is not None:
-                return tokens[:count]
+            if token in self._stop_ids or len(self.tokens) == self.max_length:
+                self.outcome = self._reply_outcome()
+                return tokens[: len(self.tokens) - before]
         return tokens
 
-    @property
-    def outcome(self) -> Outcome | None:
-        """How the request ends with the tokens that it has, once its prompt is computed."""
-        if not isinstance(self.task, Generation):
-            return Outcome.EMBEDDED
-        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.task.stop_ids:
+    def _reply_outcome(self) -> Outcome | None:
+        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self._stop_ids:
             return Outcome.STOP
         return Outcome.LENGTH if len(self.tokens) == self.max_length else None
 

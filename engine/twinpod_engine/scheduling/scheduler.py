@@ -31,7 +31,8 @@ class _Draft:
     """A plan while it is being made."""
 
     budget: int
-    counts: dict[Request, int] = field(default_factory=dict)
+    decoding: list[Request] = field(default_factory=list)  # those that compute one token
+    chunks: dict[Request, int] = field(default_factory=dict)  # the others, with their counts
     admissions: list[Admission] = field(default_factory=list)
     page_grants: list[PageGrant] = field(default_factory=list)
 
@@ -77,14 +78,14 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """Give the next step, or None if nothing can run until a result is committed."""
         draft = _Draft(self._policy.token_budget)
-        running_count = len(self._running)
+        running_count, page_size = len(self._running), self._pool.page_size
         for request in list(self._running.values()):
-            if request.row is not None and self._grow(request, draft):
+            if request.inputs <= len(request.pages) * page_size or self._grow(request, draft):
                 self._advance(request, draft)
         if len(self._running) == running_count:  # after a preemption, nothing more fits
             while self._waiting and self._admit(first := next(iter(self._waiting.values())), draft):
                 self._advance(first, draft)
-        return self._finish(draft) if draft.counts else None
+        return self._finish(draft) if draft.decoding or draft.chunks else None
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         entries = zip(plan.ids, plan.rows, plan.lengths, plan.yields, strict=True)
@@ -94,8 +95,8 @@ class Scheduler:
                 continue
             if expected:
                 self._tokens.append((id, request.accept(result.tokens[row], expected)))
-            if length >= request.prompt_length and (outcome := request.outcome):
-                self._end(request, request.ending(outcome, result.embeddings.get(row, ())))
+            if request.outcome is not None and length >= request.prompt_length:
+                self._end(request, request.ending(request.outcome, result.embeddings.get(row, ())))
 
     def report(self) -> Report:
         """Hand over what has happened since the last report."""
@@ -105,9 +106,9 @@ class Scheduler:
 
     def _grow(self, request: Request, draft: _Draft) -> bool:
         """Get the pages for its known tokens, from newer requests if none is left."""
+        if request.row is None:  # an older request has just taken its pages
+            return False
         missing = self._missing_pages(request, len(request.pages))
-        if missing <= 0:
-            return True
         while self._pool.available < missing:
             newest = next(reversed(self._running.values()))
             self._preempt(newest)
@@ -163,33 +164,36 @@ class Scheduler:
         request.pages += pages
 
     def _advance(self, request: Request, draft: _Draft) -> None:
-        count = min(request.inputs - request.computed, draft.budget)
-        if count == 0:
-            return
-        draft.counts[request] = count
+        count = request.inputs - request.computed
+        if count > draft.budget:
+            count = draft.budget
         draft.budget -= count
         request.computed += count
-        # Publishing now lets the very next request share these pages, instead of computing them.
-        if count > 1 and self._policy.caches_prefixes:
-            request.published = self._pool.publish(
-                request.salt, request.tokens, request.pages, request.published, request.verified
-            )
+        if count == 1 and self._policy.causal:
+            draft.decoding.append(request)
+        elif count:
+            draft.chunks[request] = count
+            # Publishing now lets the very next request share these pages, and not compute them.
+            if self._policy.caches_prefixes:
+                request.published = self._pool.publish(
+                    request.salt, request.tokens, request.pages, request.published, request.verified
+                )
 
     def _finish(self, draft: _Draft) -> Plan:
         """The order is: decoding requests that share a prefix, other decoding ones, the rest."""
-        decoding = [r for r, count in draft.counts.items() if count == 1 and self._policy.causal]
         grouped: list[Request] = []
         shared_prefixes = []
-        for group in find_groups(decoding, self._pool.page_size):
+        for group in find_groups(draft.decoding, self._pool.page_size):
             shared_prefixes.append(SharedPrefix(len(grouped), len(group.requests), group.length))
             grouped += group.requests
-        requests = dict.fromkeys([*grouped, *decoding, *draft.counts])
+        decoding = dict.fromkeys(grouped + draft.decoding) if grouped else draft.decoding
+        requests = [*decoding, *draft.chunks]
         return Plan(
             admissions=draft.admissions,
             page_grants=draft.page_grants,
             ids=[request.id for request in requests],
             rows=[request.row for request in requests if request.row is not None],
-            counts=[draft.counts[request] for request in requests],
+            counts=[1] * len(decoding) + list(draft.chunks.values()),
             lengths=[request.computed for request in requests],
             yields=[request.expect_tokens() for request in requests],
             decode_count=len(decoding),

@@ -70,7 +70,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "The KV cache's size in pages, instead of what the memory allows.",
         {"min": 1},
     ),
-    "block_size": ("The tokens in a page: a power of two.", {"min": 1}),
+    "block_size": ("The tokens in a page: 64 on a GPU, 16 on a CPU.", {"min": 1}),
     "enable_prefix_caching": ("Reuse the KV cache of prompts that begin alike.", {}),
     "enforce_eager": ("Launch every kernel from Python, without CUDA graphs.", {}),
 }
