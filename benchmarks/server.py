@@ -6,9 +6,8 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from tempfile import TemporaryDirectory
 from threading import Thread
 
@@ -17,43 +16,54 @@ import uvloop
 from benchmarks.mixes import Request
 from benchmarks.shapes import model_folder
 from twinpod import AsyncClient
+from twinpod.v1.generate_pb2 import GenerateResponse
 
 TWINPOD = (sys.executable, "-m", "twinpod_services")
+_FLAGS = ("--load-format=dummy", "--port=0", "--workers=4")
+_CONNECTIONS = 16
 
 
-@dataclass(frozen=True, kw_only=True)
 class Server:
-    address: str
-    start_seconds: float
-    cache_tokens: int
+    """The connections stay open between runs, as a client's would."""
+
+    def __init__(self, address: str, runner: asyncio.Runner) -> None:
+        self.address = address
+        self._runner = runner
+        self._client = runner.run(self._connect())
 
     def generate(self, requests: Sequence[Request], **sampling: float) -> list[int]:
         """Greedy, unless `sampling` says otherwise."""
-        return uvloop.run(self._generate(requests, {"temperature": 0, **sampling}))
+        return self._runner.run(self._generate(requests, {"temperature": 0, **sampling}))
+
+    def close(self) -> None:
+        self._runner.run(self._client.close())
+
+    async def _connect(self) -> AsyncClient:
+        client = AsyncClient(self.address, connections=_CONNECTIONS)
+        await client.wait_until_ready()
+        return client
 
     async def _generate(self, requests: Sequence[Request], sampling: dict[str, float]) -> list[int]:
-        async with AsyncClient(self.address) as client:
+        async def length_of(parts: AsyncIterable[GenerateResponse]) -> int:
+            return sum([len(part.token_ids) async for part in parts])
 
-            async def call(request: Request) -> int:
-                parts = client.generate(
-                    request.prompt,
-                    max_tokens=request.reply_length,
-                    sampling=sampling,
-                    ignore_eos=True,
-                    whole_choices=True,
-                )
-                return sum([len(part.token_ids) async for part in parts])
-
-            return await asyncio.gather(*map(call, requests))
+        lengths = []
+        for prompt, length in requests:
+            call = self._client.generate(
+                prompt, max_tokens=length, sampling=sampling, ignore_eos=True, whole_choices=True
+            )
+            lengths.append(asyncio.create_task(length_of(call)))
+            await asyncio.sleep(0)  # It is sent while the next is built.
+        return await asyncio.gather(*lengths)
 
 
 @contextmanager
-def serving(shape: str, flags: Sequence[str] = ()) -> Iterator[Server]:
-    """The start is a cold one: no kernel has been compiled before."""
+def serving(shape: str, flags: Sequence[str] = ()) -> Iterator[tuple[Server, dict[str, float]]]:
+    """Also gives the figures of the start, a cold one: no kernel has been compiled before."""
     with model_folder(shape) as folder, TemporaryDirectory() as kernel_cache:
         began = time.perf_counter()
         with subprocess.Popen(
-            [*TWINPOD, "serve", folder, "--load-format", "dummy", "--port", "0", *flags],
+            [*TWINPOD, "serve", folder, *_FLAGS, *flags],
             env=os.environ | {"TRITON_CACHE_DIR": kernel_cache},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -64,11 +74,15 @@ def serving(shape: str, flags: Sequence[str] = ()) -> Iterator[Server]:
                 cache_tokens = _await_line(process.stdout, r"KV cache holds ([\d,]+)")
                 address = _await_line(process.stdout, r"is ready at (\S+)")
                 Thread(target=sys.stderr.writelines, args=(process.stdout,), daemon=True).start()
-                yield Server(
-                    address=address,
-                    start_seconds=time.perf_counter() - began,
-                    cache_tokens=int(cache_tokens.replace(",", "")),
-                )
+                start = {
+                    "start_seconds": time.perf_counter() - began,
+                    "cache_tokens": int(cache_tokens.replace(",", "")),
+                }
+                with (
+                    asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
+                    closing(Server(address, runner)) as server,
+                ):
+                    yield server, start
             finally:
                 process.terminate()
 

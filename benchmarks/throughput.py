@@ -26,11 +26,9 @@ def main() -> None:
 
     results: dict[str, Any] = {}
     for shape in options.shapes:
-        with serving(shape, server_flags) as server:
-            ours: dict[str, Any] = {
-                "rates": measure(server.generate, options.mixes, options.repeats),
-                "start_seconds": server.start_seconds,
-                "cache_tokens": server.cache_tokens,
+        with serving(shape, server_flags) as (server, start):
+            ours: dict[str, Any] = start | {
+                "rates": measure(server.generate, options.mixes, options.repeats)
             }
             for probe in PROBES[shape] if options.probes else ():
                 ours |= probe(server)

@@ -32,6 +32,10 @@ class CallError(Exception):
         self.reason = reason
         self.field = field
 
+    def __reduce__(self) -> tuple[type["CallError"], tuple[Code, str, str]]:
+        """A refusal is pickled on its way out of the engine's process."""
+        return CallError, (self.code, self.reason, self.field)
+
 
 def invalid(field: str, reason: str) -> CallError:
     return CallError(Code.INVALID_ARGUMENT, reason, field)

@@ -1,16 +1,21 @@
 """Runs pods, here or in child processes that live and die together."""
 
+import asyncio
+import gc
 import logging
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
+
+import uvloop
 
 from twinpod_services.errors import FATAL_ERRORS, FatalError
 from twinpod_services.ports import Port
@@ -23,11 +28,11 @@ Announce = Callable[[], None]
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """`run` serves on the port until it is signalled, and announces once that it is ready."""
+    """`run` serves until it is signalled, and announces once that it is ready."""
 
     name: str
-    run: Callable[[Port, Announce], None]
-    port: Port
+    run: Callable[[Announce], None]
+    port: Port | None = None  # the one that it listens on
 
 
 def prepare_process() -> None:
@@ -42,7 +47,7 @@ def prepare_process() -> None:
 def run_jobs(jobs: Sequence[Job], announce: Announce) -> None:
     """Announce when all are ready. If one ends, stop the others in order and raise FatalError."""
     if len(jobs) == 1:
-        jobs[0].run(jobs[0].port, announce)
+        jobs[0].run(announce)
         return
 
     children: dict[Connection, BaseProcess] = {}
@@ -51,13 +56,29 @@ def run_jobs(jobs: Sequence[Job], announce: Announce) -> None:
             pipe, process = _spawn(job)
             children[pipe] = process
         for job in jobs:
-            job.port.release()
+            if job.port:
+                job.port.release()
         _watch(children, announce)
     finally:
         for process in children.values():
             process.terminate()
             process.join(_STOP_SECONDS)
             process.kill()
+
+
+def run_until_stopped(serving: Coroutine[None, None, None]) -> None:
+    """Run a server's event loop. A stop signal cancels `serving`."""
+
+    async def serve() -> None:
+        task = asyncio.create_task(serving)
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
+
+    # A burst of calls makes many objects that die young. At the default, it is walked repeatedly.
+    gc.set_threshold(20_000)
+    uvloop.run(serve())
 
 
 def _exit_cleanly(*_: object) -> NoReturn:
@@ -108,7 +129,7 @@ def _run_child(job: Job, pipe: Connection) -> None:
     prepare_process()
     threading.Thread(target=_follow_parent, name="follow-parent", daemon=True).start()
     try:
-        job.run(job.port, lambda: pipe.send(None))
+        job.run(lambda: pipe.send(None))
     except FATAL_ERRORS as error:
         pipe.send(str(error))
         sys.exit(1)

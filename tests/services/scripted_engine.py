@@ -10,16 +10,17 @@ step raises. Half of every prompt counts as cached, and the times are always 1, 
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from twinpod_engine.errors import QueueFullError
 from twinpod_engine.report import Capabilities, Ending, Load, Outcome, Report
 from twinpod_engine.submission import Embedding
 from twinpod_engine.validation import validate
-from twinpod_services.engine_pod.pod import serve_engine
+from twinpod_services.engine_pod.pod import engine_pod_jobs
 from twinpod_services.model_source import ModelSource
 from twinpod_services.ports import Port
-from twinpod_services.processes import prepare_process
+from twinpod_services.processes import prepare_process, run_jobs
 
 
 class ScriptedEngine:
@@ -106,11 +107,10 @@ if __name__ == "__main__":
     template = settings.pop("chat_template", None)
     prepare_process()
     port = Port.claim("127.0.0.1", int(number))
-    serve_engine(
-        lambda: ScriptedEngine(**settings),
-        ModelSource(
-            name="echo", folder=Path(folder), tokenizer_mode="auto", chat_template=template
-        ),
-        port,
+    source = ModelSource(
+        name="echo", folder=Path(folder), tokenizer_mode="auto", chat_template=template
+    )
+    run_jobs(
+        engine_pod_jobs(partial(ScriptedEngine, **settings), source, port),
         lambda: print(f"The scripted engine is ready at {port.address}", flush=True),
     )

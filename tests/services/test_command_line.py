@@ -172,11 +172,16 @@ def has_ended(process):
         return True
 
 
+def has_loaded_torch(process):
+    return any("libtorch" in region.path for region in process.memory_maps())
+
+
 @pytest.mark.parametrize(
     ("command", "ending", "status"),
     [
         ("serve", "Ctrl-C", 0),
-        ("serve", "engine pod", 1),
+        ("serve", "engine", 1),
+        ("serve", "engine pod's server", 1),
         ("tokenizer", "SIGTERM", 0),
         ("tokenizer", "SIGKILL", -9),
         ("tokenizer", "tokenizer worker", 1),
@@ -191,7 +196,8 @@ def test_however_a_command_ends_it_leaves_no_process(minilm_folder, command, end
             "Ctrl-C": lambda: os.killpg(server.process.pid, signal.SIGINT),
             "SIGTERM": server.process.terminate,
             "SIGKILL": server.process.kill,
-            "engine pod": lambda: server.inner_engine()[0].kill(),
+            "engine": lambda: next(filter(has_loaded_torch, children)).kill(),
+            "engine pod's server": lambda: server.inner_engine()[0].kill(),
             "tokenizer worker": worker.kill,
         }[ending]()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from twinpod_engine.checkpoint_files import checkpoint_file_names
 from twinpod_engine.options import EngineOptions, LoadFormat
 from twinpod_services.cli.flags import ModelFlags
-from twinpod_services.engine_pod.pod import run_engine_pod
+from twinpod_services.engine_pod.pod import engine_pod_jobs, load_engine
 from twinpod_services.errors import FatalError
 from twinpod_services.hub import find_model
 from twinpod_services.model_source import ModelSource
@@ -42,12 +42,12 @@ class Launch:
         link_port = Port.claim("127.0.0.1", 0)
         # Given the model, the workers load its tokenizer while the engine loads its weights.
         workers = self._worker_jobs(WorkerOptions(source=source, engines=[link_port.address]))
-        self._run(source.name, [*workers, _engine_job(source, options, link_port)])
+        self._run(source.name, workers + _engine_jobs(source, options, link_port))
 
     def engine_pod(self, model: str, flags: ModelFlags, options: EngineOptions) -> None:
         _require_engine_extra()
         source = _fetch(model, flags, options.load_format)
-        self._run(f"The engine pod for {source.name}", [_engine_job(source, options, self._port)])
+        self._run(f"The engine pod for {source.name}", _engine_jobs(source, options, self._port))
 
     def tokenizer_pod(self, model: str | None, flags: ModelFlags, engines: Sequence[str]) -> None:
         for address in engines:
@@ -71,7 +71,8 @@ class Launch:
         self._run("The tokenizer pod", self._worker_jobs(options))
 
     def _worker_jobs(self, options: WorkerOptions) -> list[Job]:
-        return [Job("tokenizer worker", partial(run_worker, options), self._port)] * self._workers
+        job = Job("tokenizer worker", partial(run_worker, options, self._port), self._port)
+        return [job] * self._workers
 
     def _run(self, subject: str, jobs: Sequence[Job]) -> None:
         def announce() -> None:
@@ -81,8 +82,8 @@ class Launch:
         run_jobs(jobs, announce)
 
 
-def _engine_job(source: ModelSource, options: EngineOptions, port: Port) -> Job:
-    return Job("engine pod", partial(run_engine_pod, source, options), port)
+def _engine_jobs(source: ModelSource, options: EngineOptions, port: Port) -> list[Job]:
+    return engine_pod_jobs(partial(load_engine, source.folder, options), source, port)
 
 
 def _require_engine_extra() -> None:

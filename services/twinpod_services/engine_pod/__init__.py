@@ -1,1 +1,1 @@
-"""The engine pod: the engine's loop on the main thread, and gRPC on another."""
+"""The engine pod: the engine's loop in one process, and gRPC in another."""

@@ -1,14 +1,19 @@
-"""The main thread's work. It trades only plain data with gRPC, and never waits for the network."""
+"""The engine's process. It trades plain data over a pipe, and never waits for the network."""
 
+import gc
+import selectors
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from queue import SimpleQueue
+from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
 
 from twinpod_engine.errors import InvalidSubmissionError, QueueFullError
 from twinpod_engine.report import Capabilities, Load, Report
 from twinpod_engine.submission import Submission
 from twinpod_services.errors import CallError, Code, invalid
+from twinpod_services.processes import Announce
+
+_MOST_ORDERS_A_STEP = 64  # so that a flood cannot hold up the requests that are running
 
 
 class Engine(Protocol):
@@ -28,6 +33,13 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Started:
+    capabilities: Capabilities
+    checkpoint_digest: str
+    load: Load
+
+
+@dataclass(frozen=True, slots=True)
 class Orders:
     submissions: Sequence[Submission] = ()
     cancels: Sequence[int] = ()
@@ -42,17 +54,25 @@ class Refusal:
 News = Report | Refusal
 
 
-def run_loop(
-    engine: Engine, inbox: SimpleQueue[Orders], publish: Callable[[News], object]
-) -> NoReturn:
+def run_loop(start: Callable[[], Engine], pipe: Connection, announce: Announce) -> NoReturn:
+    """Sends `Started`, then news. Receives orders."""
+    engine = start()
+    # A full collection would otherwise walk all of torch, with every request waiting.
+    gc.collect()
+    gc.freeze()
+    pipe.send(Started(engine.capabilities, engine.checkpoint_digest, engine.load))
+    announce()
+    orders = selectors.DefaultSelector()
+    orders.register(pipe, selectors.EVENT_READ)
     while True:
         if not engine.busy:
-            _obey(engine, inbox.get(), publish)
-        # Orders that come meanwhile wait for the next turn, so a flood cannot hold up the step.
-        for _ in range(inbox.qsize()):
-            _obey(engine, inbox.get(), publish)
+            _obey(engine, pipe.recv(), pipe.send)
+        for _ in range(_MOST_ORDERS_A_STEP):
+            if not orders.select(timeout=0):
+                break
+            _obey(engine, pipe.recv(), pipe.send)
         if engine.busy:
-            publish(engine.step())
+            pipe.send(engine.step())
 
 
 def _obey(engine: Engine, orders: Orders, publish: Callable[[News], object]) -> None:

@@ -36,7 +36,7 @@ class LinkEnd:
 
 
 class Switchboard:
-    """Lives on the gRPC thread. Only `inbox` is shared with the loop."""
+    """Lives on the server's event loop. Another thread takes the orders from `inbox`."""
 
     def __init__(self) -> None:
         self.inbox: SimpleQueue[Orders] = SimpleQueue()

@@ -1,16 +1,15 @@
 """Starts one worker of a tokenizer pod, and runs it until it is signalled."""
 
 import asyncio
+import gc
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-import uvloop
-
 from twinpod_services.grpc_server import OVERALL, PodServer
 from twinpod_services.model_source import ModelSource
 from twinpod_services.ports import Port
-from twinpod_services.processes import STOP_SIGNALS, Announce
+from twinpod_services.processes import Announce, run_until_stopped
 from twinpod_services.tokenizer_pod.catalog import Catalog
 from twinpod_services.tokenizer_pod.grpc_services import SERVICES, PublicServices
 from twinpod_services.tokenizer_pod.served_model import Ability
@@ -25,14 +24,10 @@ class WorkerOptions:
 
 
 def run_worker(options: WorkerOptions, port: Port, announce: Announce) -> None:
-    uvloop.run(_serve(options, port, announce))
+    run_until_stopped(_serve(options, port, announce))
 
 
 async def _serve(options: WorkerOptions, port: Port, announce: Announce) -> None:
-    stopped = asyncio.Event()
-    for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-
     catalog = Catalog(options.source, options.served_name)
     server = PodServer(port, SERVICES)
     PublicServices(catalog).add_to(server.server)
@@ -42,7 +37,6 @@ async def _serve(options: WorkerOptions, port: Port, announce: Announce) -> None
         # Any engine embeds, so that ability stands for a working link.
         needed = Ability.EMBED if options.engines else Ability.TOKENIZE
         await _run_until_one_ends(
-            stopped.wait(),
             _report_health(catalog, server, needed, announce),
             *map(catalog.stay_linked, options.engines),
         )
@@ -72,4 +66,5 @@ async def _report_health(
         await server.report_serving([name for name in needs if needs[name] in abilities])
         if needed in abilities and not announced:
             announced = True
+            gc.freeze()  # A full collection would walk the vocabulary, with every stream waiting.
             announce()
