@@ -1,5 +1,6 @@
 """The gRPC server of either pod, with health and reflection."""
 
+import asyncio
 from collections.abc import Collection
 
 import grpc
@@ -13,6 +14,7 @@ from twinpod_services.ports import Port
 
 # The name under which a pod reports its health as a whole.
 OVERALL = ""
+_UNWINDING_SECONDS = 0.05
 
 
 class PodServer:
@@ -49,3 +51,5 @@ class PodServer:
 
     async def stop(self) -> None:
         await self.server.stop(grace=None)
+        # gRPC logs a traceback for each handler that is still unwinding when the loop closes.
+        await asyncio.sleep(_UNWINDING_SECONDS)

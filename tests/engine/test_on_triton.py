@@ -305,6 +305,12 @@ def test_every_step_of_a_full_batch_is_replayed_from_a_graph(machine, mistral, r
 
 
 @on_gpu_only
+def test_the_default_pages_serve_too(machine, mistral, start):
+    rig = start(mistral, block_size=None)
+    mistral.assert_greedy(rig.serve(*mixed_batch(machine, seed=9)))
+
+
+@on_gpu_only
 def test_enforce_eager_replays_no_graph(machine, mistral, start):
     rig = start(mistral, enforce_eager=True)
     replies = rig.serve(*mixed_batch(machine, seed=7))

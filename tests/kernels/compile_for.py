@@ -39,16 +39,15 @@ def launch_everything(kernels, dtype):
         return torch.empty(size, dtype=dtype)
 
     norm = Norm(empty(4096), 1e-5)
-    for tokens in (1, 32, 64, 128, 300):
-        batch, slot_count = make_batch(bench, shape, [(1, 600), (40, 40)], decode_count=1)
+    for tokens in (1, 32, 64, 300):
+        batch, slot_count = make_batch(bench, shape, [(1, 600), (40, 40)], 1, padding=tokens)
         x, cache = empty(tokens, 4096), empty(2, 8, slot_count, 128)
         rope = RopeAndCache(torch.empty(600, 128), cache, batch)
-        if tokens == 1:
-            kernels.attend_to_cache(empty(41, 32, 128), cache, batch, None)
-        if tokens <= 128:
+        kernels.attend_to_cache(empty(41, 32, 128), cache, batch, None)
+        if tokens <= 64:
             kernels.linear(empty(tokens, 14336), Weights(empty(4096, 14336)), None, Residual(x))
         kernels.linear(x, Weights(empty(6144, 4096)), norm, rope)
-        kernels.linear(x, Weights(empty(28672 if tokens <= 128 else 32, 4096)), norm, Gate())
+        kernels.linear(x, Weights(empty(28672 if tokens <= 64 else 32, 4096)), norm, Gate())
     experts = Experts(empty(2, 28672, 4096), empty(2, 4096, 14336), per_token=1)
     for tokens in (1, 32, 64, 300):
         kernels.mix_experts(empty(tokens, 4096), empty(tokens, 2), experts, empty(tokens, 4096))

@@ -10,9 +10,9 @@ from twinpod_kernels.attention_work import HeadShape, divide_attention
 
 @pytest.fixture
 def check(bench, triton_kernels):
-    def check(requests, decode_count=0, shared=(), heads=(4, 2, 32), window=None):
+    def check(requests, decode_count=0, shared=(), heads=(4, 2, 32), window=None, padding=2):
         shape = HeadShape(*heads, bench.dtype.itemsize)
-        batch, slot_count = make_batch(bench, shape, requests, decode_count, shared, padding=2)
+        batch, slot_count = make_batch(bench, shape, requests, decode_count, shared, padding)
         cache = bench.random(2, shape.kv_heads, slot_count, shape.head_size)
         cache[:, :, unwritten_slots(batch, requests, slot_count)] = torch.nan
         queries = bench.random(len(batch.rows), shape.heads, shape.head_size, scale=2)
@@ -52,6 +52,22 @@ def test_several_groups_read_their_shared_prefixes_once(check, window):
     requests = [*first, *second, (1, 90), (20, 100)]
     batch = check(requests, 75, shared=[(0, 4, 608), (4, 70, 48)], window=window)
     assert set(batch.splits[:-2, 3].tolist()) == {0, 48, 608}  # the splits start past them
+
+
+def test_every_pipeline_gives_the_same_result(bench, check):
+    """Padding is what a larger graph adds, and the count of items picks the pipeline."""
+    from twinpod_kernels.attention_pipelines import split_pipeline, tile_pipeline
+    from twinpod_kernels.launch_triton import current_gpu
+
+    heads, gpu = (8, 4, 128 if bench.on_gpu and bench.dtype.itemsize == 2 else 16), current_gpu()
+    requests = [(1, 700), (1, 333), (1, 1500), (150, 290)]
+
+    batches = [check(requests, 3, [(0, 2, 320)], heads, padding=n) for n in (0, 100, 300)]
+
+    shape = HeadShape(*heads, bench.dtype.itemsize)
+    tiles = {tile_pipeline(shape, len(batch.tiles), gpu) for batch in batches}
+    splits = {split_pipeline(shape, len(batch.splits), gpu) for batch in batches}
+    assert (len(tiles), len(splits)) == ((2, 3) if gpu.roomy else (1, 1))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,5 @@
 """The scheduler's choices, one at a time."""
 
-
 import pytest
 
 from tests.engine.driving import Reply, drain, embedding, generation, random_tokens, record, serve

@@ -1,0 +1,55 @@
+"""Prefill attention over the paged cache, beside cuDNN's over contiguous keys."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from triton.testing import do_bench
+
+from twinpod_kernels.attention_triton import attend_to_cache
+from twinpod_kernels.attention_work import HeadShape, divide_attention
+from twinpod_kernels.batch import Batch
+
+SHAPE = HeadShape(heads=32, kv_heads=8, head_size=128, element_size=2)
+PROMPTS, LENGTH, PAGE = 2, 4096, 64
+
+
+def twinpod() -> Callable[[], Tensor]:
+    tokens = torch.arange(PROMPTS * LENGTH)
+    work = divide_attention([LENGTH] * PROMPTS, [LENGTH] * PROMPTS, 0, (), SHAPE)
+    batch = Batch(
+        rows=_ints(tokens // LENGTH),
+        positions=_ints(tokens % LENGTH),
+        slots=_ints(tokens),
+        page_table=_ints(torch.randperm(len(tokens) // PAGE).view(PROMPTS, -1)),
+        page_size=PAGE,
+        tiles=_ints(work.tiles),
+        splits=_ints(work.splits),
+        outputs=None,
+    )
+    queries, cache = _heads(len(tokens), SHAPE.heads), _heads(2, SHAPE.kv_heads, len(tokens))
+    return partial(attend_to_cache, queries, cache, batch, None)
+
+
+def cudnn() -> Callable[[], Tensor]:
+    inputs = (_heads(PROMPTS, n, LENGTH) for n in (SHAPE.heads, SHAPE.kv_heads, SHAPE.kv_heads))
+    return partial(F.scaled_dot_product_attention, *inputs, is_causal=True, enable_gqa=True)
+
+
+def _ints(values: object) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.int32, device="cuda")
+
+
+def _heads(*size: int) -> Tensor:
+    return torch.randn(*size, SHAPE.head_size, dtype=torch.bfloat16, device="cuda")
+
+
+if __name__ == "__main__":
+    operations = 2 * PROMPTS * LENGTH**2 * SHAPE.heads * SHAPE.head_size
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for prepare in (twinpod, cudnn):
+            milliseconds = do_bench(prepare(), return_mode="median")
+            print(f"{prepare.__name__}: {operations / milliseconds / 1e9:.0f} TFLOP/s")
