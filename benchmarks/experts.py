@@ -28,7 +28,7 @@ def main() -> None:
             calls.append(chosen.bincount(minlength=len(experts.down)))
         kernels.mix_experts(x, logits, experts, stream)
 
-    options = EngineOptions(load_format="dummy", enforce_eager=True, num_gpu_blocks_override=1024)
+    options = EngineOptions(load_format="dummy", enforce_eager=True, num_gpu_blocks_override=512)
     with model_folder("moe") as folder:
         engine = start_engine(folder, options, replace(kernels, mix_experts=mix_experts))
     calls.clear()  # those of the warm-up
