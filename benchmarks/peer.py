@@ -39,6 +39,7 @@ def time_vllm(site: Path, shape: str, mixes: Sequence[str], repeats: int) -> Any
 
 def _main(report: str, shape: str, repeats: str, *mixes: str) -> None:
     with model_folder(shape) as folder:
+        (folder / "tekken.json").unlink()  # It is given ids, and makes no text.
         began = time.perf_counter()
         vllm = import_module("vllm")
         engine = vllm.LLM(

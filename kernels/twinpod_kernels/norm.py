@@ -25,10 +25,11 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
         return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
     # On a CPU, F.rms_norm is a dozen operations, whose overhead outweighs a short row's arithmetic.
     length = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
-    scale = torch.addcmul(_scalar(norm.epsilon), length, length, value=1 / x.shape[1]).rsqrt_()
+    epsilon = _scalar(norm.epsilon, x.device)
+    scale = torch.addcmul(epsilon, length, length, value=1 / x.shape[1]).rsqrt_()
     return (x * scale).mul_(norm.weight).type_as(x)
 
 
 @cache
-def _scalar(value: float) -> Tensor:
-    return torch.tensor(value)
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.tensor(value, device=device)
