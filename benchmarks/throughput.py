@@ -26,18 +26,23 @@ def main() -> None:
 
     results: dict[str, Any] = {}
     for shape in options.shapes:
-        with serving(shape, server_flags) as (server, start):
-            ours: dict[str, Any] = start | {
-                "rates": measure(server.generate, options.mixes, options.repeats)
-            }
-            for probe in PROBES[shape] if options.probes else ():
-                ours |= probe(server)
-        results[shape] = {"Twinpod": ours}
-        if options.vllm:
-            results[shape]["vLLM"] = time_vllm(options.vllm, shape, options.mixes, options.repeats)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1) + "\n")
+        for engine, figures in _time_engines(shape, options, server_flags):
+            results.setdefault(shape, {})[engine] = figures
+            if options.json:  # Saved as they come, since a whole run takes a quarter of an hour.
+                options.json.write_text(json.dumps(results, indent=1) + "\n")
     print("\n".join(table(results, options.mixes)))
+
+
+def _time_engines(
+    shape: str, options: argparse.Namespace, server_flags: list[str]
+) -> Iterator[tuple[str, Any]]:
+    with serving(shape, server_flags) as (server, start):
+        ours = {**start, "rates": measure(server.generate, options.mixes, options.repeats)}
+        for probe in PROBES[shape] if options.probes else ():
+            ours |= probe(server)
+    yield "Twinpod", ours
+    if options.vllm:
+        yield "vLLM", time_vllm(options.vllm, shape, options.mixes, options.repeats)
 
 
 def table(results: dict[str, Any], mixes: list[str]) -> Iterator[str]:
