@@ -4,6 +4,7 @@ On a GPU it runs in bfloat16, with CUDA graphs. Elsewhere Triton's interpreter r
 scenarios in float32. Lengths are counted in pages, which are far shorter in the interpreter.
 """
 
+import gc
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -320,11 +321,16 @@ def test_enforce_eager_replays_no_graph(machine, mistral, start):
 
 @on_gpu_only
 def test_the_cache_takes_what_the_memory_share_leaves(machine, mistral, start):
+    """The cache is counted in pages: it may fit in holes that earlier tests left reserved."""
+    gc.collect()
     torch.cuda.empty_cache()
     share, total = torch.cuda.memory_reserved() + 3 * GIB, torch.cuda.mem_get_info()[1]
     rig = start(mistral, num_gpu_blocks_override=None, gpu_memory_utilization=share / total)
     replies = rig.serve(*mixed_batch(machine, seed=8))
-    assert share - 2 * GIB < torch.cuda.memory_reserved() <= share
+    config = mistral.exact.config
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2
+    assert GIB < rig.engine.load.page_count * machine.page * token_bytes < 3 * GIB
+    assert torch.cuda.memory_reserved() <= share
     mistral.assert_greedy(replies)
 
 
