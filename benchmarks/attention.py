@@ -35,8 +35,11 @@ def twinpod() -> Callable[[], Tensor]:
 
 
 def cudnn() -> Callable[[], Tensor]:
-    inputs = (_heads(PROMPTS, n, LENGTH) for n in (SHAPE.heads, SHAPE.kv_heads, SHAPE.kv_heads))
-    return partial(F.scaled_dot_product_attention, *inputs, is_causal=True, enable_gqa=True)
+    queries = _heads(PROMPTS, SHAPE.heads, LENGTH)
+    keys, values = _heads(2, PROMPTS, SHAPE.kv_heads, LENGTH).unbind()
+    return partial(
+        F.scaled_dot_product_attention, queries, keys, values, is_causal=True, enable_gqa=True
+    )
 
 
 def _ints(values: object) -> Tensor:

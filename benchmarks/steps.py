@@ -49,7 +49,7 @@ def print_profile(engine: Engine, mix: str) -> None:
         while engine.busy:
             engine.step()
     events = profile.profiler.kineto_results.events()
-    on_gpu = [e for e in events if e.device_type() == torch.autograd.DeviceType.CUDA]
+    on_gpu = [e for e in events if e.device_type().name == "CUDA"]
     spans = sorted((event.end_ns(), event.start_ns(), event.name()) for event in on_gpu)
     spent: Counter[str] = Counter()
     for (previous_end, _, _), (end, start, name) in itertools.pairwise(spans):

@@ -55,7 +55,7 @@ class Engine:
 
     def step(self) -> Report:
         plan = self._scheduler.plan()
-        previous, self._in_flight = self._in_flight, plan and self._runner.launch(plan)
+        previous, self._in_flight = self._in_flight, self._runner.launch(plan) if plan else None
         if previous is not None:
             self._scheduler.commit(previous.plan, previous.wait())
         return self._scheduler.report()

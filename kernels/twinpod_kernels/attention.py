@@ -34,8 +34,8 @@ def attend_both_ways(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch
     out = queries.new_empty(queries.shape)
     for tokens in _requests(batch):
         span = slice(tokens.start, tokens.stop)
-        heads_first = (x[None, span].transpose(1, 2) for x in (queries, keys, values))
-        out[span] = F.scaled_dot_product_attention(*heads_first)[0].transpose(0, 1)
+        query, key, value = (x[None, span].transpose(1, 2) for x in (queries, keys, values))
+        out[span] = F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
     return out
 
 

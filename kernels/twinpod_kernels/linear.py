@@ -1,36 +1,32 @@
 """A linear layer with a norm before it and an epilogue after it. This composition defines it."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from twinpod_kernels.epilogue import Epilogue
 from twinpod_kernels.norm import Norm, normalize
 
-# For these token counts, CPU BLAS streams a left operand, but repacks a right one at each call.
-_WEIGHTS_ON_THE_LEFT = range(4, 65)
+# In float32, F.linear calls MKL, which on an AMD processor takes twice as long as oneDNN.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Weights:
     matrix: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
-
-    @cached_property
-    def transposed(self) -> Tensor:
-        return self.matrix.T
 
 
 def linear(x: Tensor, weights: Weights, norm: Norm | None, epilogue: Epilogue | None) -> Tensor:
     """Give `epilogue(norm(x) @ matrix.T + bias)` for a contiguous `x` of [tokens, inputs]."""
     if norm is not None:
         x = normalize(x, norm, None)
-    if weights.bias is not None:
-        product = torch.addmm(weights.bias, x, weights.transposed)
-    elif x.shape[0] in _WEIGHTS_ON_THE_LEFT and x.is_cpu:
-        product = torch.mm(weights.matrix, x.T).T.contiguous()
+    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32:
+        product = torch.ops.mkldnn._linear_pointwise(
+            x, weights.matrix, weights.bias, "none", [], ""
+        )
     else:
-        product = torch.mm(x, weights.transposed)
+        product = F.linear(x, weights.matrix, weights.bias)
     return product if epilogue is None else epilogue(product)

@@ -23,7 +23,7 @@ class Linear(Layer):
         self.operands = Weights(self.weight, self.bias)
 
     def parts(self, parameter: Tensor) -> Sequence[Tensor]:
-        return parameter.split(list(self.outputs))
+        return parameter.split_with_sizes(self.outputs)
 
     def forward(
         self, x: Tensor, *, norm: RMSNorm | None = None, then: Epilogue | None = None

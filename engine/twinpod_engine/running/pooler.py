@@ -52,7 +52,7 @@ class Pooler:
                 if length == total:
                     finished[row] = task
         started = [admission.row for admission in plan.admissions if admission.row in self._tasks]
-        return Share(*map(np.concatenate, (tokens, rows, weights)), started, finished)
+        return Share(np.concat(tokens), np.concat(rows), np.concat(weights), started, finished)
 
     def pool(self, states: Tensor, share: Share) -> Tensor:
         """Take the states of the share's tokens. Give the raw vector of each finished row."""
