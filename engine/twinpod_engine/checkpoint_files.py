@@ -9,7 +9,8 @@ SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
 _SETTINGS = re.compile(
-    r"(config|modules|sentence_bert_config|tokenizer_config|[^/]*Pooling/config)\.json"
+    r"(config|config_sentence_transformers|modules|sentence_bert_config|tokenizer_config"
+    r"|[^/]*Pooling/config)\.json"
 )
 
 

@@ -1,12 +1,17 @@
 """The loop: plan a step, queue it on the device, and only then read the step before."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
+from twinpod_engine.errors import InvalidSubmissionError
+from twinpod_engine.grammars.compiler import Compiler, TokenBytes
+from twinpod_engine.grammars.matchers import Matchers
 from twinpod_engine.report import Capabilities, Load, Report
-from twinpod_engine.scheduling.plan import Plan, StepResult
+from twinpod_engine.scheduling.plan import Masks, Plan, StepResult
 from twinpod_engine.scheduling.scheduler import Scheduler
-from twinpod_engine.submission import Submission
+from twinpod_engine.submission import Generation, Submission
 from twinpod_engine.validation import validate
+
+_IDLE_SECONDS = 0.002  # how long a step waits for a grammar, when it has nothing else to do
 
 
 class LaunchedStep(Protocol):
@@ -17,7 +22,11 @@ class LaunchedStep(Protocol):
 
 
 class StepRunner(Protocol):
-    def launch(self, plan: Plan) -> LaunchedStep: ...
+    def launch(self, plan: Plan, /) -> Any:
+        """Queue the forward pass."""
+
+    def finish(self, forward: Any, masks: Masks | None, /) -> LaunchedStep:
+        """Queue the rest of the step that `launch` began."""
 
 
 class Engine:
@@ -34,6 +43,7 @@ class Engine:
         self.checkpoint_digest = checkpoint_digest
         self._scheduler = scheduler
         self._runner = runner
+        self._matchers: Matchers | None = None
         self._in_flight: LaunchedStep | None = None
 
     @property
@@ -44,18 +54,59 @@ class Engine:
     def load(self) -> Load:
         return self._scheduler.load
 
+    def learn_vocabulary(self, vocabulary: TokenBytes) -> None:
+        """Grammars are refused until this is called."""
+        size = self.capabilities.vocabulary_size
+        if self.capabilities.generates and any(id < size for id in vocabulary.eos_ids):
+            self._matchers = Matchers(Compiler(vocabulary, size))
+
     def submit(self, submission: Submission) -> None:
         """Raises InvalidSubmissionError or QueueFullError, and then changes nothing."""
         validate(submission, self.capabilities)
-        self._scheduler.add(submission)
+        task = submission.task
+        if not isinstance(task, Generation) or task.grammar is None:
+            self._scheduler.add(submission)
+        elif self._matchers is None:
+            raise InvalidSubmissionError("grammar", "needs a vocabulary with an end of sequence")
+        else:
+            self._scheduler.hold(submission)
+            self._matchers.start_compiling(submission.id, task)
 
     def cancel(self, id: int) -> None:
         """The next report holds its ending, unless it has had one."""
         self._scheduler.cancel(id)
 
     def step(self) -> Report:
+        previous, self._in_flight = self._in_flight, None
         plan = self._scheduler.plan()
-        previous, self._in_flight = self._in_flight, self._runner.launch(plan) if plan else None
-        if previous is not None:
-            self._scheduler.commit(previous.plan, previous.wait())
-        return self._scheduler.report()
+        if plan is None:
+            return self._read(previous)
+
+        forward = self._runner.launch(plan)
+        if self._matchers is None or not self._matchers.constrain(plan):
+            self._in_flight = self._runner.finish(forward, None)
+            return self._read(previous)
+
+        # A mask depends on the token before. It is read, and the mask filled, during the pass.
+        report = self._read(previous)
+        masks, errors = self._matchers.masks(plan)
+        for id, error in errors.items():
+            self._scheduler.fail(id, error)
+        self._in_flight = self._runner.finish(forward, masks)
+        return report
+
+    def _read(self, step: LaunchedStep | None) -> Report:
+        if step is not None:
+            self._scheduler.commit(step.plan, step.wait())
+        if self._matchers is None:
+            return self._scheduler.report()
+
+        idle = step is None and self._scheduler.load.running_count == 0
+        for id, error in self._matchers.compiled(_IDLE_SECONDS if idle else 0):
+            if error is None:
+                self._scheduler.stop_holding(id)
+            else:
+                self._scheduler.fail(id, error)
+        report = self._scheduler.report()
+        self._matchers.follow(report)
+        return report

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -13,6 +14,7 @@ class Capabilities:
     vocabulary_size: int
     embedding_size: int
     generates: bool
+    reranks: bool = False  # its embedding is one number: the score of a pair of texts
 
 
 class Outcome(Enum):
@@ -20,6 +22,15 @@ class Outcome(Enum):
     LENGTH = auto()
     EMBEDDED = auto()
     CANCELLED = auto()
+    GRAMMAR_FAILED = auto()
+
+
+class Logprobs(NamedTuple):
+    """One token's log-probability, and the likeliest tokens at its position with theirs."""
+
+    own: float
+    top_ids: Sequence[int]
+    top_logprobs: Sequence[float]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +44,7 @@ class Ending:
     prefill_seconds: float
     decode_seconds: float
     embedding: Sequence[float] = ()
+    error: str = ""  # why the grammar failed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,3 +62,6 @@ class Report:
     tokens: Sequence[tuple[int, Sequence[int]]]  # a submission's id, and one or more new tokens
     endings: Sequence[Ending]
     load: Load
+    # A submission's id, and the next of the logprobs that it asked for. Its prompt's come first,
+    # from the second token on. A generated token's come with that token.
+    logprobs: Sequence[tuple[int, Sequence[Logprobs]]] = ()

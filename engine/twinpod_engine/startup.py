@@ -13,9 +13,15 @@ from twinpod_engine.engine import Engine
 from twinpod_engine.errors import StartError
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.loading.safetensors import read_safetensors
-from twinpod_engine.loading.settings import Pooling, read_config, read_json, read_pooling
+from twinpod_engine.loading.settings import (
+    Pooling,
+    read_config,
+    read_json,
+    read_pooling,
+    read_scoring,
+)
 from twinpod_engine.loading.weights import load_weights, randomize_weights, weights_digest
-from twinpod_engine.models.model import GenerativeModel, Model
+from twinpod_engine.models.model import GenerativeModel, Model, Reranker
 from twinpod_engine.models.registry import model_class
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.report import Capabilities
@@ -45,7 +51,11 @@ def load_model(
 ) -> tuple[Model, Pooling]:
     settings = read_json(folder / "config.json")
     architecture = model_class(settings.get("architectures") or ())
-    config, pooling = read_config(settings), read_pooling(folder, architecture.causal)
+    config = read_config(settings)
+    if issubclass(architecture, Reranker):
+        pooling = read_scoring(folder, settings)
+    else:
+        pooling = read_pooling(folder, architecture.causal)
     device = _choose_device(options)
     trained_length = None if issubclass(architecture, GenerativeModel) else pooling.max_length
     setup = ModelSetup(
@@ -98,8 +108,9 @@ def _assemble(model: Model, pooling: Pooling, options: EngineOptions) -> Engine:
     capabilities = Capabilities(
         context_length=context_length,
         vocabulary_size=setup.config.vocab_size,
-        embedding_size=setup.config.hidden_size,
+        embedding_size=model.state_size,
         generates=isinstance(model, GenerativeModel),
+        reranks=isinstance(model, Reranker),
     )
     return Engine(Scheduler(policy, pool), runner, capabilities, weights_digest(model))
 

@@ -29,6 +29,10 @@ class Generation:
     sampling: Sampling = Sampling()
     choice: int = 0
     generated: Sequence[int] = ()
+    grammar: str | None = None  # in llguidance's dialect of Lark
+    # How many of the likeliest tokens to report beside each token. None reports nothing.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +41,7 @@ class Embedding:
 
     dimensions: int | None = None
     normalize: bool | None = None
+    second_segment: int | None = None  # in a pair of texts, the position where the second begins
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

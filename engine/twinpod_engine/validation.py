@@ -9,6 +9,8 @@ from twinpod_engine.submission import Embedding, Generation, Sampling, Submissio
 MAX_STOP_IDS = 256
 MAX_LOGIT_BIAS_ENTRIES = 1024
 MAX_CACHE_SALT_LENGTH = 1024
+MAX_ALTERNATIVES = 20
+MAX_GRAMMAR_LENGTH = 2**20
 
 
 def validate(submission: Submission, capabilities: Capabilities) -> None:
@@ -25,8 +27,11 @@ def validate(submission: Submission, capabilities: Capabilities) -> None:
     match submission.task:
         case Generation() as generation:
             _check_generation(generation, length, capabilities)
-        case Embedding(dimensions=int(dimensions)):
-            _check_range("dimensions", dimensions, 1, capabilities.embedding_size)
+        case Embedding(dimensions=dimensions, second_segment=second_segment):
+            if dimensions is not None:
+                _check_range("dimensions", dimensions, 1, capabilities.embedding_size)
+            if second_segment is not None:
+                _check_range("second_segment", second_segment, 0, length)
 
 
 def check_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
@@ -39,7 +44,7 @@ def check_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
 
 def _check_generation(task: Generation, prompt_length: int, capabilities: Capabilities) -> None:
     if not capabilities.generates:
-        raise InvalidSubmissionError("model", "only embeds; it cannot generate")
+        raise InvalidSubmissionError("model", "is an encoder; it cannot generate")
     room = capabilities.context_length - prompt_length
     if task.max_tokens > room:
         raise InvalidSubmissionError(
@@ -54,6 +59,12 @@ def _check_generation(task: Generation, prompt_length: int, capabilities: Capabi
     _check_size("stop_token_ids", len(task.stop_ids), "ids", MAX_STOP_IDS)
     check_ids("stop_token_ids", task.stop_ids, capabilities.vocabulary_size)
     _check_sampling(task.sampling, capabilities.vocabulary_size)
+    for field, count in (("logprobs", task.logprobs), ("prompt_logprobs", task.prompt_logprobs)):
+        _check_range(field, count or 0, 0, min(MAX_ALTERNATIVES, capabilities.vocabulary_size))
+    if task.grammar is not None:
+        _check_size("grammar", len(task.grammar), "characters", MAX_GRAMMAR_LENGTH)
+        if task.min_tokens:
+            raise InvalidSubmissionError("min_tokens", "cannot be met where a grammar ends sooner")
 
 
 def _check_sampling(sampling: Sampling, vocabulary_size: int) -> None:

@@ -18,6 +18,7 @@ class Batch:
     slots: Tensor  # [tokens] where each token's key and value go in the cache
     page_table: Tensor  # [rows, pages]
     page_size: int
+    second_segments: Tensor | None = None  # [rows] where a pair's second text begins
     tiles: Tensor  # [tiles, TILE_FIELDS] see `attention_work`
     splits: Tensor  # [splits, SPLIT_FIELDS] see `attention_work`
     outputs: Tensor | None  # [outputs] the tokens whose final states are wanted; None for all

@@ -44,6 +44,7 @@ def embedding(prompt, salt="", **settings):
 class Reply:
     submission: Submission
     tokens: list[int] = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
     ending: Ending | None = None
 
 
@@ -52,6 +53,8 @@ def record(report, replies):
     for id, tokens in report.tokens:
         assert replies[id].ending is None, "tokens came after the ending"
         replies[id].tokens += tokens
+    for id, logprobs in report.logprobs:
+        replies[id].logprobs += logprobs
     for ending in report.endings:
         assert replies[ending.id].ending is None, "a request ended twice"
         replies[ending.id].ending = ending

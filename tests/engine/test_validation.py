@@ -123,5 +123,5 @@ def test_a_refusal_states_the_limit(served):
 
 
 def test_an_encoder_refuses_to_generate(bert):
-    with pytest.raises(InvalidSubmissionError, match="only embeds"):
+    with pytest.raises(InvalidSubmissionError, match="is an encoder"):
         start_on_cpu(bert.folder).submit(generation([5], 1))

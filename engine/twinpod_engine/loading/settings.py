@@ -25,6 +25,7 @@ class Pooling:
     mode: str  # by sentence-transformers' names
     normalize: bool
     max_length: int | None = None
+    sigmoid: bool = False
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -58,6 +59,23 @@ def read_pooling(folder: Path, causal: bool) -> Pooling:
         mode=_pooling_mode(folder / paths["Pooling"] / "config.json"),
         normalize="Normalize" in paths,
         max_length=_trained_length(folder),
+    )
+
+
+def read_scoring(folder: Path, config: dict[str, Any]) -> Pooling:
+    """A cross-encoder's activation has had three homes. These are newest first."""
+    path = folder / "config_sentence_transformers.json"
+    activation = (
+        (read_json(path).get("activation_fn") if path.exists() else None)
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+        or "Sigmoid"
+    )
+    name = str(activation).rpartition(".")[2]
+    if name not in ("Sigmoid", "Identity"):
+        raise StartError(f"the scores' activation is {activation}; only Sigmoid and Identity work")
+    return Pooling(
+        mode="cls", normalize=False, max_length=_trained_length(folder), sigmoid=name == "Sigmoid"
     )
 
 

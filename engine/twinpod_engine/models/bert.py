@@ -1,6 +1,7 @@
-"""BERT encoders, over requests packed without padding."""
+"""BERT encoders and cross-encoders, over requests packed without padding."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from twinpod_engine.layers.attention import BidirectionalAttention
 from twinpod_engine.layers.linear import EmbeddingTable, Linear
 from twinpod_engine.layers.norm import LayerNorm
 from twinpod_engine.layers.setup import ModelSetup
-from twinpod_engine.models.model import CheckpointLayout, Model
+from twinpod_engine.models.model import CheckpointLayout, Model, Reranker
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
 
@@ -70,10 +71,35 @@ class BertModel(Model):
         )
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.words.look_up(ids) + self.segments.weight[0]
+        return self.words.look_up(ids)
 
     def forward(self, embeddings: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        assert batch.second_segments is not None
+        in_second = batch.positions >= batch.second_segments.index_select(0, batch.rows)
+        segments = in_second.int().clamp_(max=len(self.segments.weight) - 1)
+        embeddings += self.segments.look_up(segments)
         x = self.norm.forward(embeddings, residual=self.positions.look_up(batch.positions))
         for block in self.blocks:
             x = block(x, batch)
         return x if batch.outputs is None else x.index_select(0, batch.outputs)
+
+
+class BertForSequenceClassification(BertModel, Reranker):
+    layout = replace(
+        LAYOUT,
+        sources={**LAYOUT.sources, "summary": ["pooler.dense"], "classifier": ["classifier"]},
+        ignored=["embeddings.position_ids"],
+    )
+
+    def __init__(self, setup: ModelSetup) -> None:
+        super().__init__(setup)
+        self.require("num_labels", 1)
+        width = setup.config.hidden_size
+        self.summary = Linear(setup, width, width, bias=True)
+        self.classifier = Linear(setup, width, 1, bias=True)
+
+    def forward(self, embeddings: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        states = super().forward(embeddings, batch, caches)
+        # Two products over one token a pair are not worth kernels of their own.
+        summary = F.linear(states, self.summary.weight, self.summary.bias).tanh_()
+        return F.linear(summary, self.classifier.weight, self.classifier.bias)

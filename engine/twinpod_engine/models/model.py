@@ -36,6 +36,11 @@ class Model(nn.Module, ABC):
         self.setup = setup
 
     @property
+    def state_size(self) -> int:
+        """The width of what `forward` gives."""
+        return int(self.setup.config.hidden_size)
+
+    @property
     def cache_shapes(self) -> list[HeadShape]:
         """One for each of the caches that `forward` takes."""
         return [layer.shape for layer in self.modules() if isinstance(layer, CausalAttention)]
@@ -53,6 +58,14 @@ class Model(nn.Module, ABC):
         value = getattr(self.setup.config, setting, supported)
         if value != supported:
             raise StartError(f"config.json sets {setting} to {value!r}; only {supported!r} works")
+
+
+class Reranker(Model):
+    """Reads a pair of texts. The state of its first token is one number, the pair's score."""
+
+    @property
+    def state_size(self) -> int:
+        return 1
 
 
 class GenerativeModel(Model):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from twinpod_engine.models.model import Model
 
 _MODELS = {
+    "BertForSequenceClassification": "twinpod_engine.models.bert:BertForSequenceClassification",
     "BertModel": "twinpod_engine.models.bert:BertModel",
     "LlamaForCausalLM": "twinpod_engine.models.llama:LlamaForCausalLM",
     "LlamaModel": "twinpod_engine.models.llama:LlamaModel",

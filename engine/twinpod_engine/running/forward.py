@@ -73,6 +73,7 @@ class Forward:
             slots=inputs.slots,
             page_table=self._sequences.pages.cells,
             page_size=self._sequences.page_size,
+            second_segments=self._sequences.second_segments.cells[:, 0],
             tiles=columns.tiles.view(-1, TILE_FIELDS),
             splits=columns.splits.view(-1, SPLIT_FIELDS),
             outputs=None if size.outputs is None else columns.outputs,

@@ -1,4 +1,4 @@
-"""Penalties, logit bias and `min_tokens`: the changes to logits that come before a draw.
+"""Penalties, logit bias, `min_tokens` and grammars' masks: what changes logits before a draw.
 
 They are computed afresh from a request's tokens at each step, so preemption has nothing to restore.
 A step in which no request asks for them launches nothing.
@@ -13,7 +13,7 @@ from torch import Tensor
 from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.tables import Table
 from twinpod_engine.running.transfer import upload
-from twinpod_engine.scheduling.plan import Admission
+from twinpod_engine.scheduling.plan import Admission, Masks
 from twinpod_engine.submission import Generation
 from twinpod_engine.validation import MAX_LOGIT_BIAS_ENTRIES, MAX_STOP_IDS
 
@@ -94,6 +94,15 @@ class Biases:
         places = entries[:, None] * logits.shape[1] + ids
         logits.view(-1).index_add_(0, places.flatten(), addends.flatten())
         return logits
+
+
+def apply_masks(logits: Tensor, masks: Masks) -> Tensor:
+    entries = upload(np.array(masks.entries), logits.device)
+    octets = upload(masks.bits.view(np.uint8), logits.device)
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    banned = (octets[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]] == 0
+    masked = logits.index_select(0, entries).masked_fill_(banned, -torch.inf)
+    return logits.index_copy_(0, entries, masked)
 
 
 def _bits(values: Sequence[float]) -> list[int]:

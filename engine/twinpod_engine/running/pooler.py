@@ -68,7 +68,7 @@ class Pooler:
 
     def finish(self, vector: Tensor, task: Embedding) -> list[float]:
         """On the host: cut the vector, and normalize last."""
-        vector = vector[: task.dimensions]
+        vector = vector.sigmoid() if self._pooling.sigmoid else vector[: task.dimensions]
         if self._pooling.normalize if task.normalize is None else task.normalize:
             vector = torch.nn.functional.normalize(vector, dim=0)
         return vector.tolist()

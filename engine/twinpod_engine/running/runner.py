@@ -1,4 +1,4 @@
-"""Queues a plan on the device: update the tables, run the model, then sample and pool."""
+"""Queues a plan on the device: update the tables, run the model, then sample, score and pool."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,18 +6,32 @@ from itertools import accumulate, compress
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from twinpod_engine.loading.settings import Pooling
 from twinpod_engine.models.model import GenerativeModel, Model
 from twinpod_engine.running.forward import Forward
 from twinpod_engine.running.layout import StepLayout, StepSize
+from twinpod_engine.running.logprobs import Scorer, Scores, Span, sources
 from twinpod_engine.running.pooler import Pooler, Share
 from twinpod_engine.running.sampler import Sampler
 from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.transfer import download
-from twinpod_engine.scheduling.plan import Plan, StepResult
+from twinpod_engine.scheduling.plan import Masks, Plan, StepResult
 from twinpod_engine.submission import Generation
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """A plan whose forward pass is queued. Its states last until the next one is."""
+
+    plan: Plan
+    sampled_rows: list[int]
+    share: Share | None
+    spans: list[Span]
+    outputs: NDArray[np.int64]  # the tokens of `states`: the sampled, the pooled, then the scored
+    states: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +41,7 @@ class Step:
     plan: Plan
     tokens: tuple[Sequence[int], Tensor] | None  # the rows that were sampled, and their tokens
     vectors: tuple[Pooler, Share, Tensor] | None
+    scores: Scores | None
     done: torch.cuda.Event | None
 
     def wait(self) -> StepResult:
@@ -41,22 +56,22 @@ class Step:
             pooler, share, vectors = self.vectors
             finished = zip(share.finished.items(), vectors, strict=True)
             embeddings = {row: pooler.finish(vector, task) for (row, task), vector in finished}
-        return StepResult(tokens, embeddings)
+        return StepResult(tokens, embeddings, list(self.scores.runs()) if self.scores else ())
 
 
 class Runner:
     def __init__(
         self, model: Model, pooling: Pooling, sequences: Sequences, page_count: int
     ) -> None:
-        setup = model.setup
         self._model = model
         self._sequences = sequences
         self._forward = Forward(model, sequences, page_count)
-        self._pooler = Pooler(pooling, sequences.spare_row, setup.config.hidden_size, setup.device)
+        self._pooler = Pooler(pooling, sequences.spare_row, model.state_size, model.setup.device)
         self._sampler = Sampler(model, sequences) if isinstance(model, GenerativeModel) else None
+        self._scorer = Scorer(model, sequences) if isinstance(model, GenerativeModel) else None
 
     @torch.inference_mode()
-    def launch(self, plan: Plan) -> Step:
+    def launch(self, plan: Plan) -> Pass:
         self._sequences.update(plan)
         if plan.admissions:
             self._admit(plan)
@@ -65,18 +80,28 @@ class Runner:
         ends = compress(accumulate(plan.counts), plan.yields)
         outputs = np.fromiter(ends, np.int64, len(sampled_rows)) - 1
         if share := self._pooler.share(plan):
-            outputs = np.concatenate((outputs, share.tokens))
+            outputs = np.concat((outputs, share.tokens))
+        if spans := self._scorer.spans(plan) if self._scorer else []:
+            outputs = np.concat((outputs, np.setdiff1d(sources(spans), outputs)))
         states = self._forward.run(StepLayout(plan, outputs, self._model.head_shape))
+        return Pass(plan, sampled_rows, share, spans, outputs, states)
 
-        tokens, vectors, count = None, None, len(sampled_rows)
-        if self._sampler and sampled_rows:
-            sampled = self._sampler.sample(states[:count], sampled_rows, max(plan.lengths))
-            tokens = sampled_rows, download(sampled[:count])
-        if share:
-            pooled = self._pooler.pool(states[count : len(outputs)], share)
+    @torch.inference_mode()
+    def finish(self, forward: Pass, masks: Masks | None) -> Step:
+        plan, states, rows = forward.plan, forward.states, forward.sampled_rows
+        tokens, vectors, scores, count = None, None, None, len(rows)
+        if self._sampler and rows:
+            sampled = self._sampler.sample(states[:count], rows, max(plan.lengths), masks)
+            tokens = rows, download(sampled[:count])
+        if share := forward.share:
+            pooled = self._pooler.pool(states[count : count + len(share.tokens)], share)
             vectors = self._pooler, share, download(pooled)
+        if self._scorer and forward.spans:
+            order = forward.outputs.argsort()
+            picks = order[forward.outputs.searchsorted(sources(forward.spans), sorter=order)]
+            scores = self._scorer.score(states, picks, forward.spans)
         done = torch.cuda.current_stream().record_event() if states.is_cuda else None
-        return Step(plan, tokens, vectors, done)
+        return Step(plan, tokens, vectors, scores, done)
 
     @torch.inference_mode()
     def rehearse(self, size: StepSize) -> None:
@@ -95,6 +120,8 @@ class Runner:
     def _admit(self, plan: Plan) -> None:
         for admission in plan.admissions:
             self._pooler.admit(admission)
+            if self._scorer:
+                self._scorer.admit(admission)
             if self._sampler and isinstance(admission.task, Generation):
                 self._sampler.admit(admission, admission.task)
         if self._sampler:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from twinpod_engine.models.model import GenerativeModel
 from twinpod_engine.running.graphs import Graph, capture
-from twinpod_engine.running.logit_edits import Biases, Penalties
+from twinpod_engine.running.logit_edits import Biases, Penalties, apply_masks
 from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.tables import Table
 from twinpod_engine.running.transfer import Mirror
-from twinpod_engine.scheduling.plan import Admission
+from twinpod_engine.scheduling.plan import Admission, Masks
 from twinpod_engine.submission import Generation
 from twinpod_kernels.sampling import SETTINGS_FIELDS, pack_settings
 
@@ -50,7 +50,9 @@ class Sampler:
         for table in (self._settings, self._penalties.table, self._biases.table):
             table.flush()
 
-    def sample(self, states: Tensor, rows: Sequence[int], longest: int) -> Tensor:
+    def sample(
+        self, states: Tensor, rows: Sequence[int], longest: int, masks: Masks | None
+    ) -> Tensor:
         """Draw the next token of each row, and maybe padding after them.
 
         No row has more than `longest` tokens.
@@ -59,13 +61,15 @@ class Sampler:
         padded = np.full(self._sequences.spare_row, self._sequences.spare_row, np.int32)
         padded[:count] = rows
         self._rows.show(padded)
-        if self._graphs and (self._penalties.rows | self._biases.rows).isdisjoint(rows):
+        edited = self._penalties.rows | self._biases.rows
+        if self._graphs and masks is None and edited.isdisjoint(rows):
             self._states[:count] = states
             return self._graphs[bisect_left(self._graph_sizes, count)].replay()
 
         def edit(logits: Tensor, positions: Tensor) -> Tensor:
             logits = self._penalties.apply(logits, rows, positions, longest)
-            return self._biases.apply(logits, rows, positions)
+            logits = self._biases.apply(logits, rows, positions)
+            return logits if masks is None else apply_masks(logits, masks)
 
         return self._draw(states, edit)
 

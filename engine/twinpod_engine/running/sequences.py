@@ -7,6 +7,7 @@ from torch import Tensor
 
 from twinpod_engine.running.tables import Table
 from twinpod_engine.scheduling.plan import Plan
+from twinpod_engine.submission import Embedding
 
 
 class Inputs(NamedTuple):
@@ -28,14 +29,19 @@ class Sequences:
         self.pages = Table(row_count + 1, -(-context_length // page_size), device)
         self._lengths = Table(row_count + 1, 1, device)
         self.lengths = self._lengths.cells[:, 0]  # computed tokens
+        self.second_segments = Table(row_count + 1, 1, device)  # kept for embeddings only
 
     def update(self, plan: Plan) -> None:
         for admission in plan.admissions:
             self.tokens.write(admission.row, 0, admission.tokens)
             self._lengths.write(admission.row, 0, (admission.computed,))
+            if isinstance(admission.task, Embedding):
+                start = admission.task.second_segment
+                start = self.context_length if start is None else start
+                self.second_segments.write(admission.row, 0, (start,))
         for grant in plan.page_grants:
             self.pages.write(*grant)
-        for table in (self.tokens, self.pages, self._lengths):
+        for table in (self.tokens, self.pages, self._lengths, self.second_segments):
             table.flush()
 
     def advance(self, rows: Tensor, offsets: Tensor, steps: Tensor) -> Inputs:

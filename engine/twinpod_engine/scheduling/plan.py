@@ -4,6 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from twinpod_engine.report import Logprobs
 from twinpod_engine.submission import Embedding, Generation
 
 
@@ -47,9 +51,23 @@ class Plan:
     shared_prefixes: Sequence[SharedPrefix]
 
 
+class Masks(NamedTuple):
+    """The tokens that grammars allow in a step."""
+
+    entries: Sequence[int]  # places among the plan's requests that yield
+    bits: NDArray[np.int32]  # [entries, words] set for an allowed id, from the lowest bit up
+
+
+class LogprobRun(NamedTuple):
+    row: int
+    start: int  # the position of the first entry's token
+    entries: Sequence[Logprobs]
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
     """What a plan gave, by row."""
 
     tokens: Mapping[int, Sequence[int]]
     embeddings: Mapping[int, Sequence[float]]
+    logprobs: Sequence[LogprobRun] = ()

@@ -4,7 +4,7 @@ import time
 from array import array
 from collections.abc import Sequence
 
-from twinpod_engine.report import Ending, Outcome
+from twinpod_engine.report import Ending, Logprobs, Outcome
 from twinpod_engine.submission import Generation, Submission
 
 
@@ -22,12 +22,15 @@ class Request:
         self.tokens = array("i", submission.prompt)  # those that the host has seen
         self.max_length = self.prompt_length
         self._stop_ids: frozenset[int] = frozenset()
+        self._scored = self.prompt_length  # no token before this position needs its logprobs
         # How the request ends with the tokens that it has, once its prompt is computed.
         self.outcome: Outcome | None = Outcome.EMBEDDED
         if isinstance(task, Generation):
             self.tokens.extend(task.generated)
             self.max_length += task.max_tokens
             self._stop_ids = task.stop_ids
+            if task.prompt_logprobs is not None:
+                self._scored = 1
             self.outcome = self._reply_outcome()
             if self.outcome is not None:  # a resumed reply may be complete already
                 self.max_length = len(self.tokens)
@@ -51,6 +54,11 @@ class Request:
     def verified(self) -> int:
         """How many tokens are computed and also seen by the host. Only those may be cached."""
         return min(self.computed, len(self.tokens))
+
+    @property
+    def skippable(self) -> int:
+        """How many tokens may come from the cache. The states of the others are wanted."""
+        return (self._scored if self._scored < self.prompt_length else self.inputs) - 1
 
     def expect_tokens(self) -> int:
         """Count on the most tokens that the step just planned can yield, and give that number."""
@@ -77,12 +85,18 @@ class Request:
                 return tokens[: len(self.tokens) - before]
         return tokens
 
+    def accept_logprobs(self, start: int, entries: Sequence[Logprobs]) -> Sequence[Logprobs]:
+        """Give those that are new. After a preemption, a prompt can be scored again."""
+        fresh = entries[max(self._scored - start, 0) :]
+        self._scored = max(self._scored, start + len(entries))
+        return fresh
+
     def _reply_outcome(self) -> Outcome | None:
         if len(self.tokens) > self.prompt_length and self.tokens[-1] in self._stop_ids:
             return Outcome.STOP
         return Outcome.LENGTH if len(self.tokens) == self.max_length else None
 
-    def ending(self, outcome: Outcome, embedding: Sequence[float] = ()) -> Ending:
+    def ending(self, outcome: Outcome, embedding: Sequence[float] = (), error: str = "") -> Ending:
         now = time.monotonic()
         admitted_at, first_token_at = self.admitted_at or now, self.first_token_at or now
         return Ending(
@@ -93,4 +107,5 @@ class Request:
             prefill_seconds=first_token_at - admitted_at,
             decode_seconds=now - first_token_at,
             embedding=embedding,
+            error=error,
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from twinpod_engine.errors import QueueFullError
-from twinpod_engine.report import Ending, Load, Outcome, Report
+from twinpod_engine.report import Ending, Load, Logprobs, Outcome, Report
 from twinpod_engine.scheduling.pages import PagePool
 from twinpod_engine.scheduling.plan import Admission, PageGrant, Plan, SharedPrefix, StepResult
 from twinpod_engine.scheduling.prefixes import find_groups
@@ -48,32 +48,47 @@ class Scheduler:
         self._policy = policy
         self._pool = pool
         self._free_rows = list(reversed(range(policy.row_count)))
+        self._held: dict[int, Request] = {}
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._tokens: list[tuple[int, Sequence[int]]] = []
+        self._logprobs: list[tuple[int, Sequence[Logprobs]]] = []
         self._endings: list[Ending] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._waiting or self._endings)
+        return bool(self._running or self._waiting or self._held or self._endings)
 
     @property
     def load(self) -> Load:
         return Load(
             running_count=len(self._running),
-            waiting_count=len(self._waiting),
+            waiting_count=len(self._waiting) + len(self._held),
             used_page_count=self._pool.page_count - self._pool.available,
             page_count=self._pool.page_count,
         )
 
     def add(self, submission: Submission) -> None:
-        if len(self._waiting) >= self._policy.queue_limit:
+        self.hold(submission)
+        self.stop_holding(submission.id)
+
+    def hold(self, submission: Submission) -> None:
+        """Take a request that cannot run yet. Until `stop_holding`, others pass it."""
+        if len(self._waiting) + len(self._held) >= self._policy.queue_limit:
             raise QueueFullError(f"the queue is full: {self._policy.queue_limit} requests wait")
-        self._waiting[submission.id] = Request(submission)
+        self._held[submission.id] = Request(submission)
+
+    def stop_holding(self, id: int) -> None:
+        if request := self._held.pop(id, None):
+            self._waiting[id] = request
 
     def cancel(self, id: int) -> None:
-        if request := self._running.get(id) or self._waiting.get(id):
+        if request := self._find(id):
             self._end(request, request.ending(Outcome.CANCELLED))
+
+    def fail(self, id: int, error: str) -> None:
+        if request := self._find(id):
+            self._end(request, request.ending(Outcome.GRAMMAR_FAILED, error=error))
 
     def plan(self) -> Plan | None:
         """Give the next step, or None if nothing can run until a result is committed."""
@@ -88,6 +103,8 @@ class Scheduler:
         return self._finish(draft) if draft.decoding or draft.chunks else None
 
     def commit(self, plan: Plan, result: StepResult) -> None:
+        if result.logprobs:
+            self._commit_logprobs(plan, result)
         entries = zip(plan.ids, plan.rows, plan.lengths, plan.yields, strict=True)
         for id, row, length, expected in entries:
             request = self._running.get(id) or self._waiting.get(id)
@@ -100,9 +117,21 @@ class Scheduler:
 
     def report(self) -> Report:
         """Hand over what has happened since the last report."""
-        report = Report(tokens=self._tokens, endings=self._endings, load=self.load)
-        self._tokens, self._endings = [], []
+        report = Report(
+            tokens=self._tokens, logprobs=self._logprobs, endings=self._endings, load=self.load
+        )
+        self._tokens, self._logprobs, self._endings = [], [], []
         return report
+
+    def _find(self, id: int) -> Request | None:
+        return self._running.get(id) or self._waiting.get(id) or self._held.get(id)
+
+    def _commit_logprobs(self, plan: Plan, result: StepResult) -> None:
+        ids = dict(zip(plan.rows, plan.ids, strict=True))
+        for row, start, entries in result.logprobs:
+            request = self._find(ids[row])
+            if request and (fresh := request.accept_logprobs(start, entries)):
+                self._logprobs.append((request.id, fresh))
 
     def _grow(self, request: Request, draft: _Draft) -> bool:
         """Get the pages for its known tokens, from newer requests if none is left."""
@@ -152,8 +181,7 @@ class Scheduler:
     def _cached_prefix(self, request: Request) -> list[int]:
         if self._policy.pools_every_token and isinstance(request.task, Embedding):
             return []
-        # The last input is always computed, since its state is what the request is after.
-        return self._pool.find(request.salt, request.tokens, request.inputs - 1)
+        return self._pool.find(request.salt, request.tokens, request.skippable)
 
     def _missing_pages(self, request: Request, held: int) -> int:
         return -(-request.inputs // self._pool.page_size) - held
@@ -212,7 +240,7 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         """Every way of leaving comes through here: an ending, a cancel and a preemption."""
         if request.row is None:
-            del self._waiting[request.id]
+            del (self._held if request.id in self._held else self._waiting)[request.id]
             return
         del self._running[request.id]
         self._free_rows.append(request.row)

@@ -1,7 +1,6 @@
 """Starts one worker of a tokenizer pod, and runs it until it is signalled."""
 
 import asyncio
-import gc
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -66,5 +65,4 @@ async def _report_health(
         await server.report_serving([name for name in needs if needs[name] in abilities])
         if needed in abilities and not announced:
             announced = True
-            gc.freeze()  # A full collection would walk the vocabulary, with every stream waiting.
             announce()

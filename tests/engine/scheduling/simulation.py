@@ -72,6 +72,9 @@ class SimulatedRunner:
         self._write(plan)
         return Step(plan, self._read(plan))
 
+    def finish(self, step, masks):
+        return step
+
     def _check_shape(self, plan):
         assert len(set(plan.rows)) == len(plan.rows)
         assert set(plan.rows) <= set(range(self._policy.row_count))

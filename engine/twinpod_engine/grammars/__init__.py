@@ -1,0 +1,1 @@
+"""Holds replies to Lark grammars, with llguidance. No tensor, no torch."""

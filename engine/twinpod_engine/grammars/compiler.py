@@ -1,0 +1,71 @@
+"""Turns a grammar into a matcher over one vocabulary's bytes."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from twinpod_engine.grammars import trial
+
+# Where a grammar leaves one way on, the model still chooses how to cut it into tokens. So the
+# engine needs the vocabulary alone, and not the tokenizer.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_LIMITS = LLParserLimits(verbose_errors=False)
+_GRAMMARS_KEPT = 64
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokenBytes:
+    """What grammars need to know of a tokenizer."""
+
+    tokens: Sequence[bytes]
+    special_ids: Collection[int]  # these match no text
+    eos_ids: Collection[int]  # these are allowed where a grammar may end
+
+
+class GrammarError(Exception):
+    """The message is llguidance's, or the trial's."""
+
+
+class Compiler:
+    """Threads may share one. llguidance releases the interpreter lock while it compiles."""
+
+    def __init__(self, vocabulary: TokenBytes, size: int) -> None:
+        """`size` is the model's, which can differ from the tokenizer's."""
+        self.size = size
+        eos_ids = sorted(id for id in vocabulary.eos_ids if id < size)
+        wrapper = TokenizerWrapper(_Speller(vocabulary, size, eos_ids[0]))
+        self._tokenizer = LLTokenizer(wrapper, eos_token=eos_ids)
+        self._compile = lru_cache(_GRAMMARS_KEPT)(self._compile_anew)
+
+    def matcher(self, grammar: str, reply: Sequence[int]) -> LLMatcher:
+        """Give a matcher that has read the reply so far. Raises GrammarError."""
+        compiled = self._compile(grammar)
+        if isinstance(compiled, str):
+            raise GrammarError(compiled)
+        matcher = compiled.deep_copy()
+        if not matcher.consume_tokens(list(reply)):
+            raise GrammarError("the reply so far does not follow it")
+        return matcher
+
+    def _compile_anew(self, grammar: str) -> LLMatcher | str:
+        grammar = f"{grammar}\n{_OPTIONS}"
+        if objection := trial.objection(grammar, self.size):
+            return objection
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        return matcher.get_error() or matcher
+
+
+class _Speller:
+    """The vocabulary, with the names that llguidance reads."""
+
+    def __init__(self, vocabulary: TokenBytes, size: int, eos_id: int) -> None:
+        self.tokens = [*vocabulary.tokens[:size], *[b""] * (size - len(vocabulary.tokens))]
+        self.special_token_ids = [id for id in vocabulary.special_ids if id < size]
+        self.eos_token_id = eos_id
+        self.bos_token_id = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance insists on a way to tokenize, which `_OPTIONS` keeps it from using."""
+        return []

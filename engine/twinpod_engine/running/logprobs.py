@@ -1,0 +1,106 @@
+"""The model's own probabilities for tokens of a prompt or a reply, before any edit or filter.
+
+Once a step has sampled, a drawn token stands in the table like a prompt's. So both are scored in
+one way: from the final state of the token before, a few at a time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from twinpod_engine.models.model import GenerativeModel
+from twinpod_engine.report import Logprobs
+from twinpod_engine.running.sequences import Sequences
+from twinpod_engine.running.transfer import download, upload
+from twinpod_engine.scheduling.plan import Admission, LogprobRun, Plan
+from twinpod_engine.submission import Generation
+
+_TOKENS_AT_ONCE = 128  # their logits are all the memory that a prompt of any length needs
+_LOWEST = -9999.0  # JSON has no infinity
+
+
+class Span(NamedTuple):
+    """Adjacent tokens of one request, whose logprobs are wanted."""
+
+    row: int
+    start: int  # the position of the first
+    size: int
+    alternatives: int
+    source: int  # the place in the step of the token before the first
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """On the host, and valid once the step's event has passed."""
+
+    spans: list[Span]
+    logprobs: Tensor  # [tokens, 1 + alternatives] the token's own, then the likeliest tokens'
+    top_ids: Tensor  # [tokens, alternatives]
+
+    def runs(self) -> Iterator[LogprobRun]:
+        tokens = zip(self.logprobs.tolist(), self.top_ids.tolist(), strict=True)
+        for span in self.spans:
+            entries = [
+                Logprobs(values[0], ids[: span.alternatives], values[1 : 1 + span.alternatives])
+                for values, ids in islice(tokens, span.size)
+            ]
+            yield LogprobRun(span.row, span.start, entries)
+
+
+def sources(spans: list[Span]) -> NDArray[np.int64]:
+    """Give the places in the step of the tokens whose final states the spans need."""
+    return np.concat([span.source + np.arange(span.size) for span in spans])
+
+
+class Scorer:
+    def __init__(self, model: GenerativeModel, sequences: Sequences) -> None:
+        self._model = model
+        self._sequences = sequences
+        self._tasks: dict[int, tuple[Generation, int]] = {}  # by row, with the prompt's length
+
+    def admit(self, admission: Admission) -> None:
+        self._tasks.pop(admission.row, None)
+        task = admission.task
+        if isinstance(task, Generation) and (task.logprobs, task.prompt_logprobs) != (None, None):
+            self._tasks[admission.row] = task, admission.prompt_length
+
+    def spans(self, plan: Plan) -> list[Span]:
+        if not self._tasks or self._tasks.keys().isdisjoint(plan.rows):
+            return []
+        spans = []
+        columns = plan.rows, plan.counts, plan.lengths, plan.yields, accumulate(plan.counts)
+        for row, count, length, yields, end in zip(*columns, strict=True):
+            if row not in self._tasks:
+                continue
+            task, prompt_length = self._tasks[row]
+            start = length - count + 1
+            if task.prompt_logprobs is not None and start < prompt_length:
+                size = min(count, prompt_length - start)
+                spans.append(Span(row, start, size, task.prompt_logprobs, end - count))
+            if task.logprobs is not None and yields:
+                spans.append(Span(row, length, 1, task.logprobs, end - 1))
+        return spans
+
+    def score(self, states: Tensor, picks: NDArray[np.int64], spans: list[Span]) -> Scores:
+        """`picks` says which of the states are those of the spans' sources."""
+        width = self._sequences.context_length
+        cells = np.concat([s.row * width + s.start + np.arange(s.size) for s in spans])
+        alternatives = max(span.alternatives for span in spans)
+        logprobs, top_ids = [], []
+        for some, places in upload(np.stack((picks, cells)), states.device).split(
+            _TOKENS_AT_ONCE, 1
+        ):
+            tokens = self._sequences.tokens.cells.view(-1).index_select(0, places)
+            logits = self._model.logits(states.index_select(0, some))
+            every = logits.log_softmax(1, dtype=torch.float32)
+            top = every.topk(alternatives)
+            logprobs.append(torch.cat((every.gather(1, tokens.long()[:, None]), top.values), 1))
+            top_ids.append(top.indices)
+        finite = torch.cat(logprobs).nan_to_num(_LOWEST).clamp(min=_LOWEST)
+        return Scores(spans, download(finite), download(torch.cat(top_ids)))
