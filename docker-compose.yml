@@ -1,6 +1,6 @@
 # With a GPU:   docker compose up
 # With none:    docker compose -f docker-compose.yml -f deploy/no-gpu.yml up
-# MODEL, PORT, WORKERS and HF_TOKEN come from the shell or from .env. See docs/deployment.md.
+# MODEL, PORT, HTTP_PORT, WORKERS and HF_TOKEN come from the shell or from .env. See docs/deployment.md.
 name: twinpod
 
 services:
@@ -35,11 +35,12 @@ services:
     build:
       context: .
       dockerfile: deploy/tokenizer.Dockerfile
-    command: [tokenizer, --host=0.0.0.0, --port=50051, --engine=engine:50052]
+    command: [tokenizer, --host=0.0.0.0, --port=50051, --http-port=8000, --engine=engine:50052]
     environment:
       TWINPOD_WORKERS: ${WORKERS:-2}
     ports:
       - 127.0.0.1:${PORT:-50051}:50051
+      - 127.0.0.1:${HTTP_PORT:-8000}:8000
     depends_on: [engine]
     healthcheck:
       test: [CMD, twinpod, health, "127.0.0.1:50051"]

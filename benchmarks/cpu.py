@@ -81,7 +81,17 @@ def _generate_with_transformers(model: Any, requests: Sequence[Request]) -> list
 
 @contextmanager
 def _serving(dtype: str) -> Iterator[Client]:
-    command = [*TWINPOD, "serve", MODEL, "--device", "cpu", "--dtype", dtype, "--port", "0"]
+    command = [
+        *TWINPOD,
+        "serve",
+        MODEL,
+        "--device",
+        "cpu",
+        "--dtype",
+        dtype,
+        "--port=0",
+        "--http-port=0",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None

@@ -19,7 +19,7 @@ from twinpod import AsyncClient
 from twinpod.v1.generate_pb2 import GenerateResponse
 
 TWINPOD = (sys.executable, "-m", "twinpod_services")
-_FLAGS = ("--load-format=dummy", "--port=0", "--workers=4")
+_FLAGS = ("--load-format=dummy", "--port=0", "--http-port=0", "--workers=4")
 _CONNECTIONS = 16
 
 

@@ -7,6 +7,6 @@ RUN --mount=type=bind,target=/src --mount=type=cache,target=/root/.cache/pip \
 RUN useradd --create-home --uid 1000 twinpod
 USER 1000
 
-EXPOSE 50051
+EXPOSE 50051 8000
 ENTRYPOINT ["twinpod"]
 CMD ["tokenizer", "--host=0.0.0.0"]

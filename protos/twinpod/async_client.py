@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from twinpod import shorthand
 from twinpod.shorthand import PromptLike
 from twinpod.transport import DEFAULT_ADDRESS, channel_options
-from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from twinpod.v1.embed_pb2_grpc import EmbedServiceStub
 from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
 from twinpod.v1.generate_pb2_grpc import GenerateServiceStub
@@ -62,6 +62,12 @@ class AsyncClient:
     ) -> EmbedResponse:
         request = shorthand.embed_request(inputs, fields)
         return await next(self._embedders).Embed(request, timeout=timeout)
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, timeout: float | None = None, **fields: Any
+    ) -> RerankResponse:
+        request = RerankRequest(query=query, documents=documents, **fields)
+        return await next(self._embedders).Rerank(request, timeout=timeout)
 
     async def tokenize(
         self, prompt: PromptLike | TokenizeRequest, *, timeout: float | None = None, **fields: Any

@@ -1,5 +1,6 @@
 """Builds requests from plain Python values."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -23,7 +24,10 @@ def generate_request(
 ) -> GenerateRequest:
     if isinstance(given, GenerateRequest):
         return _merged(given, fields)
-    return GenerateRequest(prompt=_prompt(given), **fields)
+    prompt, rest = _prompt_and_rest(given, fields)
+    if isinstance(output := rest.get("format"), Mapping):
+        rest["format"] = _with_json(output, "json_schema")
+    return GenerateRequest(prompt=prompt, **rest)
 
 
 def embed_request(
@@ -40,7 +44,8 @@ def tokenize_request(
 ) -> TokenizeRequest:
     if isinstance(given, TokenizeRequest):
         return _merged(given, fields)
-    return TokenizeRequest(prompt=_prompt(given), **fields)
+    prompt, rest = _prompt_and_rest(given, fields)
+    return TokenizeRequest(prompt=prompt, **rest)
 
 
 def detokenize_request(
@@ -56,6 +61,25 @@ def _merged(request: Request, fields: Mapping[str, Any]) -> Request:
     merged.CopyFrom(request)
     merged.MergeFrom(type(request)(**fields))
     return merged
+
+
+def _prompt_and_rest(given: PromptLike, fields: Mapping[str, Any]) -> tuple[Prompt, dict[str, Any]]:
+    """A chat's own fields, such as `tools`, may stand among the request's."""
+    prompt, rest = _prompt(given), dict(fields)
+    of_chat = {name: rest.pop(name) for name in fields if name in Chat.DESCRIPTOR.fields_by_name}
+    if not of_chat:
+        return prompt, rest
+    if not prompt.HasField("chat"):
+        raise ValueError(f"{min(of_chat)} needs a chat for a prompt")
+    tools = of_chat.get("tools") or ()
+    of_chat["tools"] = [_with_json(t, "parameters") if isinstance(t, Mapping) else t for t in tools]
+    return _merged(prompt, {"chat": _with_json(of_chat, "template_arguments")}), rest
+
+
+def _with_json(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A field that holds JSON may be given as a mapping."""
+    value = fields.get(name)
+    return {**fields, name: json.dumps(value)} if isinstance(value, Mapping) else dict(fields)
 
 
 def _prompt(given: PromptLike) -> Prompt:

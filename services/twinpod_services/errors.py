@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from twinpod_engine.errors import StartError
-from twinpod_tokenizers.errors import BundleError
+from twinpod_tokenizers.errors import BundleError, PluginError
 
 
 class FatalError(Exception):
@@ -11,7 +11,7 @@ class FatalError(Exception):
 
 
 # What ends a command with its message alone. Anything else is a bug, and keeps its traceback.
-FATAL_ERRORS = (FatalError, StartError, BundleError)
+FATAL_ERRORS = (FatalError, StartError, BundleError, PluginError)
 
 
 class Code(IntEnum):

@@ -1,21 +1,23 @@
 """The engine's plain data as the link's messages, and back. Both pods use this one spelling."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from datetime import timedelta
 from typing import Any
 
 from twinpod.v1 import engine_pb2, generate_pb2, usage_pb2
-from twinpod_engine.report import Capabilities, Ending, Load, Outcome
+from twinpod_engine.report import Capabilities, Ending, Load, Logprobs, Outcome
 from twinpod_engine.submission import Embedding, Generation, Sampling, Submission
 from twinpod_services.errors import CallError, Code, invalid
 
 PROTOCOL_VERSION = 1
+_LONGEST_ERROR = 1000  # llguidance quotes the line at fault, which can be a whole schema
 
-FINISH_REASONS = {
+_FINISH_REASONS = {
     Outcome.STOP: generate_pb2.FINISH_REASON_STOP,
     Outcome.LENGTH: generate_pb2.FINISH_REASON_LENGTH,
 }
-_OUTCOMES = {reason: outcome for outcome, reason in FINISH_REASONS.items()}
+_OUTCOMES = {reason: outcome for outcome, reason in _FINISH_REASONS.items()}
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 
 
@@ -39,6 +41,7 @@ def write_welcome(welcome: Welcome) -> engine_pb2.Welcome:
         vocabulary_size=welcome.capabilities.vocabulary_size,
         embedding_size=welcome.capabilities.embedding_size,
         generates=welcome.capabilities.generates,
+        reranks=welcome.capabilities.reranks,
     )
 
 
@@ -52,6 +55,7 @@ def read_welcome(message: engine_pb2.Welcome) -> Welcome:
             vocabulary_size=message.vocabulary_size,
             embedding_size=message.embedding_size,
             generates=message.generates,
+            reranks=message.reranks,
         ),
     )
 
@@ -70,11 +74,13 @@ def write_submission(submission: Submission) -> engine_pb2.Submission:
                 stop_ids=task.stop_ids,
                 sampling=generate_pb2.Sampling(**sampling),
                 choice=task.choice,
+                grammar=task.grammar,
+                logprobs=task.logprobs,
+                prompt_logprobs=task.prompt_logprobs,
             )
             message.generation.CopyFrom(generation)
-        case Embedding(dimensions=dimensions, normalize=normalize):
-            embedding = engine_pb2.EmbeddingTask(dimensions=dimensions, normalize=normalize)
-            message.embedding.CopyFrom(embedding)
+        case Embedding() as task:
+            message.embedding.CopyFrom(engine_pb2.EmbeddingTask(**asdict(task)))
     return message
 
 
@@ -90,16 +96,18 @@ def read_submission(message: engine_pb2.Submission, id: int) -> Submission:
             stop_ids=frozenset(generation.stop_ids),
             sampling=Sampling(**read_sampling(generation.sampling)),
             choice=generation.choice,
+            **present(generation, "grammar", "logprobs", "prompt_logprobs"),
         )
     elif message.HasField("embedding"):
-        embedding = message.embedding
-        task = Embedding(
-            dimensions=embedding.dimensions if embedding.HasField("dimensions") else None,
-            normalize=embedding.normalize if embedding.HasField("normalize") else None,
-        )
+        task = Embedding(**present(message.embedding, "dimensions", "normalize", "second_segment"))
     else:
         raise invalid("task", "is required")
     return Submission(id=id, prompt=message.prompt_ids[:], task=task, cache_salt=message.cache_salt)
+
+
+def present(message: Any, *names: str) -> dict[str, Any]:
+    """Those of these optional fields that are set, so that the rest take their defaults."""
+    return {name: getattr(message, name) for name in names if message.HasField(name)}
 
 
 def read_sampling(message: generate_pb2.Sampling) -> dict[str, Any]:
@@ -108,6 +116,23 @@ def read_sampling(message: generate_pb2.Sampling) -> dict[str, Any]:
     if message.logit_bias:
         settings["logit_bias"] = dict(message.logit_bias)
     return settings
+
+
+def write_logprobs(entries: Sequence[Logprobs], id: int) -> engine_pb2.LogprobRun:
+    """The entries have equally many alternatives."""
+    run = engine_pb2.LogprobRun(id=id, logprobs=[entry.own for entry in entries])
+    for entry in entries:
+        run.top_ids.extend(entry.top_ids)
+        run.top_logprobs.extend(entry.top_logprobs)
+    return run
+
+
+def read_logprobs(run: engine_pb2.LogprobRun) -> list[Logprobs]:
+    width, ids, values = len(run.top_ids) // len(run.logprobs), run.top_ids, run.top_logprobs
+    return [
+        Logprobs(own, ids[i * width : (i + 1) * width], values[i * width : (i + 1) * width])
+        for i, own in enumerate(run.logprobs)
+    ]
 
 
 def write_timing(queue: float, prefill: float, decode: float) -> usage_pb2.Timing:
@@ -119,6 +144,8 @@ def write_timing(queue: float, prefill: float, decode: float) -> usage_pb2.Timin
 
 
 def write_ending(ending: Ending, id: int) -> engine_pb2.Ending:
+    if ending.outcome is Outcome.GRAMMAR_FAILED:
+        return write_refusal(invalid("grammar", ending.error[:_LONGEST_ERROR]), id)
     message = engine_pb2.Ending(
         id=id,
         cached_token_count=ending.cached_token_count,
@@ -127,7 +154,7 @@ def write_ending(ending: Ending, id: int) -> engine_pb2.Ending:
     if ending.outcome is Outcome.EMBEDDED:
         message.embedding.values.extend(ending.embedding)
     elif ending.outcome is not Outcome.CANCELLED:
-        message.finish_reason = FINISH_REASONS[ending.outcome]
+        message.finish_reason = _FINISH_REASONS[ending.outcome]
     return message
 
 

@@ -16,12 +16,13 @@ class Port:
     workers. So every command first proves that it could have had the port alone.
     """
 
-    address: str
+    host: str
+    number: int
     shared: bool
     _holder: socket.socket
 
     @classmethod
-    def claim(cls, host: str, number: int, *, shared: bool = False) -> Self:
+    def claim(cls, host: str, number: int, *, shared: bool = False, flag: str = "--port") -> Self:
         """Number 0 takes any free port."""
         host = host.strip("[]")
         try:
@@ -39,9 +40,13 @@ class Port:
             unknown_host = isinstance(error, socket.gaierror)
             reason = error.strerror if unknown_host else os.strerror(error.errno or 0)
             raise FatalError(
-                f"cannot listen on {_join(host, number)}: {reason}; choose another --port or --host"
+                f"cannot listen on {_join(host, number)}: {reason}; choose another {flag} or --host"
             ) from error
-        return cls(_join(host, bound[1]), shared, holder)
+        return cls(host, bound[1], shared, holder)
+
+    @property
+    def address(self) -> str:
+        return _join(self.host, self.number)
 
     def release(self) -> None:
         """The port is held until every process that has a copy releases it."""

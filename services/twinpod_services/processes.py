@@ -32,7 +32,7 @@ class Job:
 
     name: str
     run: Callable[[Announce], None]
-    port: Port | None = None  # the one that it listens on
+    ports: Sequence[Port] = ()  # those that it listens on
 
 
 def prepare_process() -> None:
@@ -56,8 +56,8 @@ def run_jobs(jobs: Sequence[Job], announce: Announce) -> None:
             pipe, process = _spawn(job)
             children[pipe] = process
         for job in jobs:
-            if job.port:
-                job.port.release()
+            for port in job.ports:
+                port.release()
         _watch(children, announce)
     finally:
         for process in children.values():

@@ -27,11 +27,11 @@ class Loopback:
     """Stands for the Compose network: every host is this machine, and every port a free one."""
 
     def __init__(self):
-        self.ports = {"50051": free_port(), "50052": free_port()}
+        self.ports = {"50051": free_port(), "50052": free_port(), "8000": free_port()}
 
     def translate(self, argument):
         argument = re.sub(r"(?<==)(0\.0\.0\.0|engine(?=:))", "127.0.0.1", argument)
-        return re.sub(r"5005[12]", lambda port: str(self.ports[port[0]]), argument)
+        return re.sub(r"5005[12]|8000", lambda port: str(self.ports[port[0]]), argument)
 
     def start(self, service):
         assert instruction(service, "ENTRYPOINT") == ["twinpod"]
@@ -52,17 +52,18 @@ def test_the_services_turn_healthy_and_answer_on_the_published_port():
             chat = [{"role": "user", "content": "What is the capital of France?"}]
             reply = pod.client.generate(chat, max_tokens=12, sampling={"temperature": 0})
             assert "Paris" in text_of(reply)
+            http_port = pod.url.rpartition(":")[2]
             assert network.is_healthy(engine)
             assert network.is_healthy(tokenizer)
 
-    [published] = tokenizer["ports"]
-    assert network.translate(published.rpartition(":")[2]) == pod.port
+    published = [network.translate(port.rpartition(":")[2]) for port in tokenizer["ports"]]
+    assert published == [pod.port, http_port]
 
 
 def test_pods_listen_for_each_other_but_only_loopback_is_published():
     assert all("--host=0.0.0.0" in service["command"] for service in SERVICES.values())
     published = [port for service in SERVICES.values() for port in service.get("ports", [])]
-    assert list(map(with_defaults, published)) == ["127.0.0.1:50051:50051"]
+    assert list(map(with_defaults, published)) == ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
 
 
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")

@@ -66,6 +66,7 @@ def test_an_installed_copy_is_whole_and_serves(package, source, tekken_file, tmp
     (model / "config.json").write_text(json.dumps(CONFIG))
     shutil.copy(tekken_file, model / "tekken.json")
     command = [site / "bin/twinpod", "serve", "model", "--load-format=dummy", "--port=0"]
+    command.append("--http-port=0")
     with Pod(command, os.environ | {"PYTHONPATH": str(site)}, tmp_path) as server:
         [part] = server.client.generate(
             [131_071], max_tokens=3, ignore_eos=True, whole_choices=True

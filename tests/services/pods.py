@@ -48,7 +48,7 @@ def environment(changes):
     path = [changes.get("PYTHONPATH"), *(str(ROOT / folder) for folder in folders)]
     # Several pods share the cores, where PyTorch's threads would spin while waiting for each other.
     ours = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
-    return os.environ | changes | ours
+    return os.environ | {"TWINPOD_HTTP_PORT": "0"} | changes | ours
 
 
 def run_twinpod(*arguments, input="", **changes):
@@ -104,6 +104,10 @@ class Pod(ExitStack):
     def address(self):
         return self.wait_for_output(r"is ready at (\S+)")[1]
 
+    @cached_property
+    def url(self):
+        return self.wait_for_output(r"is ready at \S+ and (\S+)")[1]
+
     @property
     def port(self):
         return self.address.rpartition(":")[2]
@@ -113,13 +117,14 @@ class Pod(ExitStack):
         return self.enter_context(Client(self.address))
 
     def listeners(self):
-        """The address of each process of the command that listens, by process."""
+        """The address at which each process of the command serves gRPC, by process."""
         parent = psutil.Process(self.process.pid)
+        http_port = int(self.url.rpartition(":")[2])
         return {
             process: f"127.0.0.1:{connection.laddr.port}"
             for process in [parent, *parent.children(recursive=True)]
             for connection in process.net_connections("tcp")
-            if connection.status == psutil.CONN_LISTEN
+            if connection.status == psutil.CONN_LISTEN and connection.laddr.port != http_port
         }
 
     def inner_engine(self):

@@ -47,6 +47,9 @@ class ScriptedEngine:
     def busy(self):
         return bool(self.running or self.endings)
 
+    def learn_vocabulary(self, vocabulary):
+        pass
+
     def submit(self, submission):
         validate(submission, self.capabilities)
         if len(self.running) >= self.most_requests:

@@ -72,7 +72,7 @@ def test_bad_input_is_refused_with_its_field_and_limit(encoder, fields, field, s
 
 
 def test_an_encoder_is_healthy_but_does_not_generate(encoder):
-    with refused("model", "only embeds"):
+    with refused("model", "is an encoder"):
         list(encoder.client.generate("a"))
     assert health(encoder.address) == "SERVING"
     assert health(encoder.address, "twinpod.v1.GenerateService") == "NOT_SERVING"

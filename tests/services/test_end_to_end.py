@@ -223,7 +223,7 @@ def test_encoders_agree_with_sentence_transformers(model, request):
     with start("serve", folder, *ON_CPU) as server:
         with refused("inputs[3]", "context length"):
             server.client.embed(texts)
-        with refused("model", "only embeds"):
+        with refused("model", "is an encoder"):
             list(server.client.generate("Hi"))
         vectors = vectors_of(server.client.embed(texts, truncate=True))
         short = vectors_of(server.client.embed(TEXTS, dimensions=32))

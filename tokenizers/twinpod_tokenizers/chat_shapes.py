@@ -1,8 +1,10 @@
 """Brings the chats that clients send into shapes that chat formats take."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from twinpod_tokenizers.call_ids import as_mistral_id
 from twinpod_tokenizers.errors import InvalidPromptError
 from twinpod_tokenizers.prompts import ChatPrompt, Message, Role
 
@@ -22,7 +24,7 @@ def normalize_chat(chat: ChatPrompt) -> ChatPrompt:
             raise InvalidPromptError(
                 "chat.continue_final_message", "the last message must be an assistant's"
             )
-        if not messages[-1].content:
+        if not messages[-1].content and not messages[-1].tool_calls:
             # To carry on from nothing is to begin a reply.
             chat = replace(chat, continue_final_message=False)
             messages.pop()
@@ -31,19 +33,47 @@ def normalize_chat(chat: ChatPrompt) -> ChatPrompt:
     return replace(chat, messages=messages)
 
 
-def simplify_chat(chat: ChatPrompt) -> ChatPrompt | None:
-    """The chat with one system message, first, and no empty reply. None if it is so already."""
-    system = [message for message in chat.messages if message.role == Role.SYSTEM]
+def simpler_chats(chat: ChatPrompt) -> Iterator[ChatPrompt]:
+    """Ever simpler forms of a chat, for a format that refuses it. Each differs from the last."""
+    for simplify in (_one_system_message, _short_call_ids, _calls_without_text):
+        messages = simplify(list(chat.messages))
+        if messages and messages != chat.messages:
+            chat = replace(chat, messages=messages)
+            yield chat
+
+
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    """One system message, first, and no empty reply. Neighbours that this brings together merge."""
+    system = [message for message in messages if message.role == Role.SYSTEM]
     turns = [
         message
-        for message in chat.messages
-        if message.role != Role.SYSTEM and (message.content or message.role != Role.ASSISTANT)
+        for message in messages
+        if message.role != Role.SYSTEM
+        and (message.content or message.tool_calls or message.role != Role.ASSISTANT)
     ]
-    messages = system + turns
-    if not messages or (len(system) <= 1 and messages == chat.messages):
-        return None
-    merged = [
-        Message(role, [part for message in neighbours for part in message.content])
-        for role, neighbours in groupby(messages, key=lambda message: message.role)
-    ]
-    return replace(chat, messages=merged)
+    if len(system) <= 1 and system + turns == messages:
+        return messages
+    merged = []
+    for (role, answers), group in groupby(system + turns, key=lambda m: (m.role, m.tool_call_id)):
+        neighbours = list(group)
+        content = [part for message in neighbours for part in message.content]
+        calls = tuple(call for message in neighbours for call in message.tool_calls)
+        merged.append(Message(role, content, calls, answers))
+    return merged
+
+
+def _short_call_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's Jinja templates insist on ids of nine characters."""
+
+    def shortened(message: Message) -> Message:
+        if message.role == Role.TOOL:
+            return replace(message, tool_call_id=as_mistral_id(message.tool_call_id))
+        calls = [replace(call, id=as_mistral_id(call.id)) for call in message.tool_calls]
+        return replace(message, tool_calls=calls) if calls else message
+
+    return list(map(shortened, messages))
+
+
+def _calls_without_text(messages: list[Message]) -> list[Message]:
+    """Before version 7, Mistral's format has no place for text beside calls."""
+    return [replace(m, content=[]) if m.tool_calls else m for m in messages]

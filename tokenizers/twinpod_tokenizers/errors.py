@@ -7,6 +7,10 @@ class BundleError(Exception):
     """A model's tokenizer files are missing, damaged or not understood."""
 
 
+class PluginError(Exception):
+    """A tool parser cannot be loaded, or is not known."""
+
+
 class InvalidPromptError(ValueError):
     """The caller's prompt cannot be encoded. `field` is a path inside it, such as `chat`."""
 

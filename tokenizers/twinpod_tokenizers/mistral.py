@@ -7,26 +7,21 @@ from typing import Any
 
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.fim.request import FIMRequest
-from mistral_common.protocol.instruct.chunk import ContentChunk, TextChunk
-from mistral_common.protocol.instruct.messages import (
-    AssistantMessage,
-    ChatMessage,
-    SystemMessage,
-    UserMessage,
-)
-from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers import base, mistral
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from twinpod_tokenizers.errors import InvalidPromptError, one_line
-from twinpod_tokenizers.prompts import ChatPrompt, FillInMiddlePrompt, Message, Role
+from twinpod_tokenizers.mistral_chats import mistral_request
+from twinpod_tokenizers.prompts import ChatPrompt, FillInMiddlePrompt, Role, TextPart
 from twinpod_tokenizers.spellings import SpellingFinder
 from twinpod_tokenizers.text_bounds import TextBounds
 from twinpod_tokenizers.tokenizer import TextRange, Tokenizer
 from twinpod_tokenizers.vocabulary import Vocabulary, byte_fallback_value
 
 _SPACE_PIECE = "▁"
+# A file can hold these tokens before its format uses them.
+_FIRST_VERSIONS = {"[ARGS]": 11, "[/THINK]": 13}
 _UNNORMALIZED_TEXT = "a  \N{FULLWIDTH LATIN CAPITAL LETTER A}\t\x01 "
 
 
@@ -45,6 +40,7 @@ class MistralTokenizer(Tokenizer):
         self.kind = "tekken" if isinstance(model, Tekkenizer) else "sentencepiece"
         self.vocabulary = _read_vocabulary(model)
         self.takes_chat = True
+        self.takes_tools = self.writes("[TOOL_CALLS]")
         self.takes_fill_in_middle = self.vocabulary.special_tokens.keys() >= {
             base.SpecialTokens.prefix.value,
             base.SpecialTokens.suffix.value,
@@ -53,6 +49,12 @@ class MistralTokenizer(Tokenizer):
         self._opening_ids = [model.bos_id]
         self._closing_ids = []
         self._spellings = SpellingFinder(self.vocabulary.special_tokens)
+
+    def writes(self, marker: str) -> bool:
+        version = int(self._model.version.value.removeprefix("v"))
+        return marker in self.vocabulary.special_tokens and version >= _FIRST_VERSIONS.get(
+            marker, 1
+        )
 
     def _encode_text(self, text: str, parse_special_tokens: bool) -> list[int]:
         runs = self._encode_runs(text, parse_special_tokens)
@@ -92,17 +94,15 @@ class MistralTokenizer(Tokenizer):
             return self._model.encode(run, bos=False, eos=False)
 
     def _encode_chat(self, chat: ChatPrompt) -> list[int]:
-        *earlier, last = chat.messages
-        messages = [_to_mistral(message, left_open=False) for message in earlier]
-        messages.append(_to_mistral(last, left_open=chat.continue_final_message))
         with _refusing("chat"):
-            # Serving mode insists on a model's name, and does not use it.
-            request = ChatCompletionRequest(model="twinpod", messages=messages)
+            request = mistral_request(chat, takes_reasoning=self.reasoning_markers is not None)
             return self._formats.encode_chat_completion(request).tokens
 
     def _kept_texts(self, chat: ChatPrompt) -> list[str]:
-        # mistral_common trims the spaces that end a reply.
-        return [part.text.rstrip(" ") for message in chat.messages for part in message.content]
+        # mistral_common trims the spaces that end a reply, and may drop calls and their results.
+        plain = (m for m in chat.messages if m.role != Role.TOOL and not m.tool_calls)
+        parts = (part for message in plain for part in message.content)
+        return [part.text.rstrip(" ") for part in parts if isinstance(part, TextPart)]
 
     def _encode_fill_in_middle(self, prompt: FillInMiddlePrompt) -> list[int]:
         with _refusing("fill_in_middle"):
@@ -131,17 +131,6 @@ def _read_vocabulary(model: base.Tokenizer) -> Vocabulary:
     )
 
 
-def _to_mistral(message: Message, left_open: bool) -> ChatMessage:
-    chunks: list[ContentChunk] = [TextChunk(text=part.text) for part in message.content]
-    match message.role:
-        case Role.SYSTEM | Role.DEVELOPER:
-            return SystemMessage(content=chunks or "")
-        case Role.USER:
-            return UserMessage(content=chunks or "")
-        case Role.ASSISTANT:
-            return AssistantMessage(content=chunks or "", prefix=left_open)
-
-
 def _ranges(tokens: list[bytes], start: int, end: int) -> list[TextRange]:
     """Where each token lies, given that together they spell the code points `start` to `end`."""
     counts = [sum(not _continues_character(byte) for byte in token) for token in tokens]
@@ -162,7 +151,9 @@ def _continues_character(byte: int) -> bool:
 def _refusing(field: str) -> Iterator[None]:
     try:
         yield
-    except MistralCommonException as error:
+    except InvalidPromptError:
+        raise
+    except (MistralCommonException, RecursionError) as error:
         raise InvalidPromptError(field, f"the format refuses it: {one_line(error)}") from error
     except ValueError as error:
         # tiktoken's regular expression gives up on a run of about a million spaces.

@@ -1,8 +1,10 @@
 """The forms that a prompt takes before it is ids."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 
 class Role(StrEnum):
@@ -10,6 +12,7 @@ class Role(StrEnum):
     DEVELOPER = "developer"
     USER = "user"
     ASSISTANT = "assistant"
+    TOOL = "tool"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +21,42 @@ class TextPart:
 
 
 @dataclass(frozen=True, slots=True)
+class ReasoningPart:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: str = ""  # a JSON Schema; empty for none
+    strict: bool = False
+
+    def schema(self) -> dict[str, Any]:
+        return dict(json.loads(self.parameters or '{"type": "object", "properties": {}}'))
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: Role
-    content: Sequence[TextPart] = ()
+    content: Sequence[TextPart | ReasoningPart] = ()
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""  # the call that a tool's message answers
+    name: str = ""
+
+    def texts(self) -> Iterator[str]:
+        yield from (part.text for part in self.content)
+        yield from (
+            text for call in self.tool_calls for text in (call.id, call.name, call.arguments)
+        )
+        yield from (self.tool_call_id, self.name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +75,24 @@ class TokensPrompt:
 class ChatPrompt:
     messages: Sequence[Message]
     continue_final_message: bool = False
+    tools: Sequence[Tool] = ()
+    reasoning_effort: str = ""
+    template_arguments: str = ""  # a JSON object
+
+    def texts(self) -> Iterator[str]:
+        """All that the caller wrote."""
+        for message in self.messages:
+            yield from message.texts()
+        for tool in self.tools:
+            yield from (tool.name, tool.description, tool.parameters)
+        yield from (self.reasoning_effort, self.template_arguments)
+
+    def part_count(self) -> int:
+        """A call counts as a part, and so does a message with nothing in it."""
+        return sum(len(m.content) + len(m.tool_calls) or 1 for m in self.messages)
+
+    def names_by_call(self) -> dict[str, str]:
+        return {call.id: call.name for message in self.messages for call in message.tool_calls}
 
 
 @dataclass(frozen=True, slots=True)

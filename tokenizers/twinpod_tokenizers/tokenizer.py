@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Literal, TypeVar
 
-from twinpod_tokenizers.chat_shapes import normalize_chat, simplify_chat
+from twinpod_tokenizers.chat_checks import check_chat, check_unicode
+from twinpod_tokenizers.chat_shapes import normalize_chat, simpler_chats
 from twinpod_tokenizers.errors import InvalidPromptError
 from twinpod_tokenizers.prompts import (
     ChatPrompt,
@@ -20,6 +23,8 @@ TokenizerKind = Literal["tekken", "sentencepiece", "huggingface"]
 TextRange = tuple[int, int]
 _Result = TypeVar("_Result")
 
+_REASONING_MARKERS = (("[THINK]", "[/THINK]"), ("<think>", "</think>"))
+
 
 class Tokenizer(ABC):
     """Holds no state between calls, so threads may share one. Raises `InvalidPromptError`."""
@@ -27,6 +32,7 @@ class Tokenizer(ABC):
     kind: TokenizerKind
     vocabulary: Vocabulary
     takes_chat: bool
+    takes_tools: bool
     takes_fill_in_middle: bool
 
     _bounds: TextBounds
@@ -84,6 +90,28 @@ class Tokenizer(ABC):
                 texts = [prompt.prefix, prompt.suffix]
         return self._bounds.least_token_count(texts)
 
+    def pair(self, first: list[int], second: list[int], limit: int | None) -> tuple[list[int], int]:
+        """Join two texts' bare ids for a cross-encoder, and say where the second begins.
+
+        To fit a limit, the longer loses its end first.
+        """
+        if limit is not None:
+            room = max(limit - len(self._opening_ids) - 2 * len(self._closing_ids), 0)
+            less = min(len(first), len(second), room // 2)
+            kept = (room - less, less) if len(first) > len(second) else (less, room - less)
+            first, second = first[: kept[0]], second[: kept[1]]
+        head = [*self._opening_ids, *first, *self._closing_ids]
+        return [*head, *second, *self._closing_ids], len(head)
+
+    @cached_property
+    def reasoning_markers(self) -> tuple[str, str] | None:
+        """What goes before and after the model's reasoning, if it has any."""
+        return next((pair for pair in _REASONING_MARKERS if self.writes(pair[1])), None)
+
+    @abstractmethod
+    def writes(self, marker: str) -> bool:
+        """Whether the model's chat format can write this, which tells one format from another."""
+
     @abstractmethod
     def _encode_text(self, text: str, parse_special_tokens: bool) -> list[int]:
         """The ids of the text alone, with nothing around it."""
@@ -117,39 +145,30 @@ class Tokenizer(ABC):
     def _check(self, prompt: Prompt) -> None:
         match prompt:
             case TextPrompt():
-                _check_unicode("text", prompt.text)
+                check_unicode("text", prompt.text)
             case ChatPrompt():
                 if not self.takes_chat:
                     raise InvalidPromptError(
                         "chat", "the model has no chat template; send text, or use --chat-template"
                     )
-                for index, message in enumerate(prompt.messages):
-                    for part in message.content:
-                        _check_unicode(f"chat.messages[{index}].content", part.text)
+                if prompt.tools and not self.takes_tools:
+                    raise InvalidPromptError("chat.tools", "the model's chat format has no tools")
+                check_chat(prompt)
             case FillInMiddlePrompt():
                 if not self.takes_fill_in_middle:
                     raise InvalidPromptError(
                         "fill_in_middle", "the model's tokenizer has no fill-in-the-middle tokens"
                     )
-                _check_unicode("fill_in_middle.prefix", prompt.prefix)
-                _check_unicode("fill_in_middle.suffix", prompt.suffix)
+                check_unicode("fill_in_middle.prefix", prompt.prefix)
+                check_unicode("fill_in_middle.suffix", prompt.suffix)
 
 
 def _in_an_accepted_shape(lay_out: Callable[[ChatPrompt], _Result], chat: ChatPrompt) -> _Result:
     """A chat keeps its shape wherever the model's format accepts it, and is simplified if not."""
     chat = normalize_chat(chat)
-    try:
-        return lay_out(chat)
-    except InvalidPromptError:
-        simpler = simplify_chat(chat)
-        if simpler is None:
-            raise
-        return lay_out(simpler)
-
-
-def _check_unicode(field: str, text: str) -> None:
-    """JSON can carry half of a surrogate pair, which has no UTF-8 form and so no tokens."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidPromptError(field, f"character {error.start} is a lone surrogate") from error
+    for shape in chain([chat], simpler_chats(chat)):
+        try:
+            return lay_out(shape)
+        except InvalidPromptError as error:
+            refusal = error
+    raise refusal

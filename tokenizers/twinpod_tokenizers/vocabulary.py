@@ -27,6 +27,10 @@ class Vocabulary:
     def size(self) -> int:
         return len(self.token_bytes)
 
+    def bytes_of(self, token_id: int) -> bytes:
+        """An id in the padding of a model's embedding table has none."""
+        return self.token_bytes[token_id] if token_id < self.size else b""
+
     @cached_property
     def text_bytes(self) -> Sequence[bytes]:
         """`token_bytes`, with nothing for the special tokens."""

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EmbedServiceStub:
-    """Turns prompts into vectors.
+    """Turns prompts into vectors, and ranks documents.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,26 @@ class EmbedServiceStub:
                 request_serializer=twinpod_dot_v1_dot_embed__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=twinpod_dot_v1_dot_embed__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/twinpod.v1.EmbedService/Rerank',
+                request_serializer=twinpod_dot_v1_dot_embed__pb2.RerankRequest.SerializeToString,
+                response_deserializer=twinpod_dot_v1_dot_embed__pb2.RerankResponse.FromString,
+                _registered_method=True)
 
 
 class EmbedServiceServicer:
-    """Turns prompts into vectors.
+    """Turns prompts into vectors, and ranks documents.
     """
 
     def Embed(self, request, context):
         """Returns one vector for each input, pooled as the model's checkpoint says.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores each document against a query, with a cross-encoder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +73,11 @@ def add_EmbedServiceServicer_to_server(servicer, server):
                     request_deserializer=twinpod_dot_v1_dot_embed__pb2.EmbedRequest.FromString,
                     response_serializer=twinpod_dot_v1_dot_embed__pb2.EmbedResponse.SerializeToString,
             ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=twinpod_dot_v1_dot_embed__pb2.RerankRequest.FromString,
+                    response_serializer=twinpod_dot_v1_dot_embed__pb2.RerankResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'twinpod.v1.EmbedService', rpc_method_handlers)
@@ -70,7 +87,7 @@ def add_EmbedServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EmbedService:
-    """Turns prompts into vectors.
+    """Turns prompts into vectors, and ranks documents.
     """
 
     @staticmethod
@@ -90,6 +107,33 @@ class EmbedService:
             '/twinpod.v1.EmbedService/Embed',
             twinpod_dot_v1_dot_embed__pb2.EmbedRequest.SerializeToString,
             twinpod_dot_v1_dot_embed__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/twinpod.v1.EmbedService/Rerank',
+            twinpod_dot_v1_dot_embed__pb2.RerankRequest.SerializeToString,
+            twinpod_dot_v1_dot_embed__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

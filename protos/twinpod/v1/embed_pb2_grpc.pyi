@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class EmbedServiceStub:
-    """Turns prompts into vectors."""
+    """Turns prompts into vectors, and ranks documents."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -35,17 +35,21 @@ class EmbedServiceStub:
     def __new__(cls, channel: _aio.Channel) -> EmbedServiceAsyncStub: ...
     Embed: _grpc.UnaryUnaryMultiCallable[_embed_pb2.EmbedRequest, _embed_pb2.EmbedResponse]
     """Returns one vector for each input, pooled as the model's checkpoint says."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_embed_pb2.RerankRequest, _embed_pb2.RerankResponse]
+    """Scores each document against a query, with a cross-encoder."""
 
 @_typing.type_check_only
 class EmbedServiceAsyncStub(EmbedServiceStub):
-    """Turns prompts into vectors."""
+    """Turns prompts into vectors, and ranks documents."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Embed: _aio.UnaryUnaryMultiCallable[_embed_pb2.EmbedRequest, _embed_pb2.EmbedResponse]  # type: ignore[assignment]
     """Returns one vector for each input, pooled as the model's checkpoint says."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_embed_pb2.RerankRequest, _embed_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores each document against a query, with a cross-encoder."""
 
 class EmbedServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Turns prompts into vectors."""
+    """Turns prompts into vectors, and ranks documents."""
 
     @_abc_1.abstractmethod
     def Embed(
@@ -54,5 +58,13 @@ class EmbedServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_embed_pb2.EmbedResponse, _abc.Awaitable[_embed_pb2.EmbedResponse]]:
         """Returns one vector for each input, pooled as the model's checkpoint says."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _embed_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_embed_pb2.RerankResponse, _abc.Awaitable[_embed_pb2.RerankResponse]]:
+        """Scores each document against a query, with a cross-encoder."""
 
 def add_EmbedServiceServicer_to_server(servicer: EmbedServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

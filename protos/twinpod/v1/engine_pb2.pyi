@@ -141,6 +141,7 @@ class Welcome(_message.Message):
     VOCABULARY_SIZE_FIELD_NUMBER: _builtins.int
     EMBEDDING_SIZE_FIELD_NUMBER: _builtins.int
     GENERATES_FIELD_NUMBER: _builtins.int
+    RERANKS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of the link that it speaks."""
     model: _builtins.str
@@ -155,6 +156,8 @@ class Welcome(_message.Message):
     """The length of an embedding."""
     generates: _builtins.bool
     """Whether the model generates, or only embeds."""
+    reranks: _builtins.bool
+    """Whether its embedding is the score of a pair of texts."""
     @_builtins.property
     def bundle_digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The digest of each of the bundle's files, by file name."""
@@ -170,10 +173,11 @@ class Welcome(_message.Message):
         vocabulary_size: _builtins.int = ...,
         embedding_size: _builtins.int = ...,
         generates: _builtins.bool = ...,
+        reranks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "reranks", b"reranks", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -211,7 +215,7 @@ Global___Orders: _TypeAlias = Orders  # noqa: Y015
 
 @_typing.final
 class Submission(_message.Message):
-    """One choice of a Generate call, or one input of an Embed call."""
+    """One choice of a Generate call, or one input of an Embed or Rerank call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -267,12 +271,21 @@ class GenerationTask(_message.Message):
     STOP_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens in the reply, counting `generated_ids`."""
     min_tokens: _builtins.int
     """No stop id is drawn before the reply has this many tokens."""
     choice: _builtins.int
     """The choice's index, which with the seed fixes its draws."""
+    grammar: _builtins.str
+    """A grammar for the whole reply, in llguidance's dialect of Lark."""
+    logprobs: _builtins.int
+    """Report each generated token's logprob, beside this many of the likeliest."""
+    prompt_logprobs: _builtins.int
+    """The same for the prompt, from its second token on."""
     @_builtins.property
     def generated_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The reply so far, when the request moves from another engine."""
@@ -294,12 +307,26 @@ class GenerationTask(_message.Message):
         stop_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling: _generate_pb2.Sampling | None = ...,
         choice: _builtins.int = ...,
+        grammar: _builtins.str | None = ...,
+        logprobs: _builtins.int | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "generated_ids", b"generated_ids", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "choice", b"choice", "generated_ids", b"generated_ids", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
+    _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015
+    _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
+    _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grammar) -> _WhichOneofReturnType__grammar | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___GenerationTask: _TypeAlias = GenerationTask  # noqa: Y015
 
@@ -311,28 +338,36 @@ class EmbeddingTask(_message.Message):
 
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     NORMALIZE_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
     dimensions: _builtins.int
     """The leading dimensions to keep. Defaults to all."""
     normalize: _builtins.bool
     """Whether to scale the vector to length 1. Defaults to what the checkpoint says."""
+    second_segment: _builtins.int
+    """In a pair of texts, the position where the second begins."""
     def __init__(
         self,
         *,
         dimensions: _builtins.int | None = ...,
         normalize: _builtins.bool | None = ...,
+        second_segment: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "dimensions", b"dimensions", "normalize", b"normalize"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "_second_segment", b"_second_segment", "dimensions", b"dimensions", "normalize", b"normalize", "second_segment", b"second_segment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "dimensions", b"dimensions", "normalize", b"normalize"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "_second_segment", b"_second_segment", "dimensions", b"dimensions", "normalize", b"normalize", "second_segment", b"second_segment"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
     _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
     _WhichOneofReturnType__normalize: _TypeAlias = _typing.Literal["normalize"]  # noqa: Y015
     _WhichOneofArgType__normalize: _TypeAlias = _typing.Literal["_normalize", b"_normalize"]  # noqa: Y015
+    _WhichOneofReturnType__second_segment: _TypeAlias = _typing.Literal["second_segment"]  # noqa: Y015
+    _WhichOneofArgType__second_segment: _TypeAlias = _typing.Literal["_second_segment", b"_second_segment"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__normalize) -> _WhichOneofReturnType__normalize | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__second_segment) -> _WhichOneofReturnType__second_segment | None: ...
 
 Global___EmbeddingTask: _TypeAlias = EmbeddingTask  # noqa: Y015
 
@@ -347,6 +382,7 @@ class Frame(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ENDINGS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The requests that got tokens. One can recur, when steps were merged."""
@@ -367,6 +403,10 @@ class Frame(_message.Message):
     def load(self) -> Global___Load:
         """How busy the engine is, over all links."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogprobRun]:
+        """Logprobs, to be read before the tokens above. A token's come no later than it does."""
+
     def __init__(
         self,
         *,
@@ -375,14 +415,55 @@ class Frame(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         endings: _abc.Iterable[Global___Ending] | None = ...,
         load: Global___Load | None = ...,
+        logprobs: _abc.Iterable[Global___LogprobRun] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endings", b"endings", "ids", b"ids", "load", b"load", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endings", b"endings", "ids", b"ids", "load", b"load", "logprobs", b"logprobs", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class LogprobRun(_message.Message):
+    """The next logprobs of one submission, in columns. Its prompt's come before its reply's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOP_IDS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The submission's id."""
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each token."""
+
+    @_builtins.property
+    def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The likeliest tokens at each position, end to end. Every position has as many."""
+
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of `top_ids`."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        top_ids: _abc.Iterable[_builtins.int] | None = ...,
+        top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprobs", b"logprobs", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LogprobRun: _TypeAlias = LogprobRun  # noqa: Y015
 
 @_typing.final
 class Ending(_message.Message):
@@ -408,7 +489,7 @@ class Ending(_message.Message):
 
     @_builtins.property
     def refusal(self) -> Global___Refusal:
-        """It was not admitted."""
+        """It was not admitted, or its grammar failed."""
 
     @_builtins.property
     def timing(self) -> _usage_pb2.Timing:
@@ -436,7 +517,7 @@ Global___Ending: _TypeAlias = Ending  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):
-    """Why a submission was not admitted."""
+    """Why a submission was not carried out."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

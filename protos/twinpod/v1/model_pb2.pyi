@@ -37,6 +37,10 @@ class _AbilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ability.Value
     """It takes chat prompts."""
     ABILITY_FILL_IN_MIDDLE: _Ability.ValueType  # 5
     """It takes fill-in-the-middle prompts."""
+    ABILITY_RERANK: _Ability.ValueType  # 6
+    """It answers Rerank."""
+    ABILITY_TOOLS: _Ability.ValueType  # 7
+    """Its chats take tools, and its calls are understood."""
 
 class Ability(_Ability, metaclass=_AbilityEnumTypeWrapper):
     """Something that a model can do."""
@@ -53,6 +57,10 @@ ABILITY_CHAT: Ability.ValueType  # 4
 """It takes chat prompts."""
 ABILITY_FILL_IN_MIDDLE: Ability.ValueType  # 5
 """It takes fill-in-the-middle prompts."""
+ABILITY_RERANK: Ability.ValueType  # 6
+"""It answers Rerank."""
+ABILITY_TOOLS: Ability.ValueType  # 7
+"""Its chats take tools, and its calls are understood."""
 Global___Ability: _TypeAlias = Ability  # noqa: Y015
 
 @_typing.final
@@ -161,6 +169,10 @@ class Limits(_message.Message):
     MAX_LOGIT_BIAS_ENTRIES_FIELD_NUMBER: _builtins.int
     MAX_PROMPT_SIZE_FIELD_NUMBER: _builtins.int
     MAX_CHAT_PARTS_FIELD_NUMBER: _builtins.int
+    MAX_TOOLS_FIELD_NUMBER: _builtins.int
+    MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MAX_SCHEMA_LENGTH_FIELD_NUMBER: _builtins.int
+    MAX_JSON_DEPTH_FIELD_NUMBER: _builtins.int
     context_length: _builtins.int
     """The most tokens in a prompt and one choice together; 0 without an engine."""
     max_message_bytes: _builtins.int
@@ -168,7 +180,7 @@ class Limits(_message.Message):
     max_choices: _builtins.int
     """The largest `n`."""
     max_embed_inputs: _builtins.int
-    """The most inputs in one Embed call."""
+    """The most inputs in one Embed call, or documents in one Rerank call."""
     max_stop_strings: _builtins.int
     """The most stop strings."""
     max_stop_string_length: _builtins.int
@@ -181,6 +193,14 @@ class Limits(_message.Message):
     """The most UTF-8 bytes of text, or the most ids, in one prompt. Also the most ids to detokenize."""
     max_chat_parts: _builtins.int
     """The most content parts in one chat. A message that has none counts as one."""
+    max_tools: _builtins.int
+    """The most tools in one chat."""
+    max_logprobs: _builtins.int
+    """The largest `logprobs` and `prompt_logprobs`."""
+    max_schema_length: _builtins.int
+    """The most code points in a schema, or in any other output format."""
+    max_json_depth: _builtins.int
+    """The most levels of nesting in a schema."""
     def __init__(
         self,
         *,
@@ -194,10 +214,14 @@ class Limits(_message.Message):
         max_logit_bias_entries: _builtins.int = ...,
         max_prompt_size: _builtins.int = ...,
         max_chat_parts: _builtins.int = ...,
+        max_tools: _builtins.int = ...,
+        max_logprobs: _builtins.int = ...,
+        max_schema_length: _builtins.int = ...,
+        max_json_depth: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "max_chat_parts", b"max_chat_parts", "max_choices", b"max_choices", "max_embed_inputs", b"max_embed_inputs", "max_logit_bias_entries", b"max_logit_bias_entries", "max_message_bytes", b"max_message_bytes", "max_prompt_size", b"max_prompt_size", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "max_chat_parts", b"max_chat_parts", "max_choices", b"max_choices", "max_embed_inputs", b"max_embed_inputs", "max_json_depth", b"max_json_depth", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_prompt_size", b"max_prompt_size", "max_schema_length", b"max_schema_length", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tools", b"max_tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

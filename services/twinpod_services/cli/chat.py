@@ -61,6 +61,7 @@ def _stream_reply(
     try:
         for part in parts:
             texts.append(part.text)
+            print(_CONTROL_CHARACTERS.sub("", part.reasoning), end="", flush=True, file=sys.stderr)
             print(_CONTROL_CHARACTERS.sub("", part.text), end="", flush=True)
     finally:
         parts.cancel()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ from twinpod_engine.options import EngineOptions
 from twinpod_services.cli.flags import (
     Address,
     Host,
+    HttpPortNumber,
     Model,
     ModelFlags,
     ModelName,
@@ -19,14 +21,17 @@ from twinpod_services.cli.flags import (
     with_flag_groups,
 )
 from twinpod_services.errors import FATAL_ERRORS
+from twinpod_tokenizers.replies.options import ToolParserOptions
 
 _LOOPBACK = "127.0.0.1"
 _PUBLIC_PORT = 50051
 _ENGINE_PORT = 50052
+_HTTP_PORT = 8000
 _ADDRESS = f"{_LOOPBACK}:{_PUBLIC_PORT}"
+_URL = f"http://{_LOOPBACK}:{_HTTP_PORT}"
 
 app = typer.Typer(
-    help="Serve language models over gRPC, from tokenizer pods and engine pods.",
+    help="Serve language models over gRPC and HTTP, from tokenizer pods and engine pods.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # Its tables cut long flags short.
@@ -50,14 +55,16 @@ def serve(
     *,
     host: Host = _LOOPBACK,
     port: PortNumber = _PUBLIC_PORT,
+    http_port: HttpPortNumber = _HTTP_PORT,
     workers: Workers = 1,
     flags: ModelFlags,
+    parsers: ToolParserOptions,
     options: EngineOptions,
 ) -> None:
     """Run both pods on this machine, as separate processes."""
     from twinpod_services.cli.launch import Launch
 
-    Launch(host, port, workers).both_pods(model, flags, options)
+    Launch(host, port, http_port, workers).both_pods(model, flags, parsers, options)
 
 
 @_command
@@ -90,13 +97,15 @@ def tokenizer(
     ] = None,
     host: Host = _LOOPBACK,
     port: PortNumber = _PUBLIC_PORT,
+    http_port: HttpPortNumber = _HTTP_PORT,
     workers: Workers = 1,
     flags: ModelFlags,
+    parsers: ToolParserOptions,
 ) -> None:
     """Run a tokenizer pod, which clients call."""
     from twinpod_services.cli.launch import Launch
 
-    Launch(host, port, workers).tokenizer_pod(model, flags, engine or [])
+    Launch(host, port, http_port, workers).tokenizer_pod(model, flags, parsers, engine or [])
 
 
 @_command
@@ -149,6 +158,21 @@ def bench(
     )
     figures = measure(workload, processes)
     print(figures.as_json() if as_json else figures.as_table())
+
+
+@_command
+def batch(
+    requests: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="One request a line.")],
+    results: Annotated[
+        Path, typer.Argument(metavar="OUT.jsonl", help="Requests that it answers are not repeated.")
+    ],
+    url: Annotated[str, typer.Option(help="The pod's HTTP address.")] = _URL,
+    concurrency: Annotated[int, typer.Option(min=1, help="Requests in flight at once.")] = 256,
+) -> None:
+    """Run a file in OpenAI's batch format against a server, or go on with one that was stopped."""
+    from twinpod_services.cli.batch import run_batch
+
+    run_batch(requests, results, url, concurrency)
 
 
 @_command

@@ -11,6 +11,7 @@ import typer
 
 from twinpod_engine.options import EngineOptions
 from twinpod_tokenizers.bundle import TokenizerMode
+from twinpod_tokenizers.replies.options import ToolParserOptions
 
 _MODEL_HELP = "A Hugging Face Hub name, or a folder."
 Model = Annotated[str, typer.Argument(envvar="TWINPOD_MODEL", metavar="MODEL", help=_MODEL_HELP)]
@@ -26,7 +27,10 @@ Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for a
 PortNumber = Annotated[
     int, typer.Option(min=0, max=65535, help="The gRPC port; 0 picks a free one.")
 ]
-Workers = Annotated[int, typer.Option(min=1, help="Tokenizer processes, all on the one port.")]
+HttpPortNumber = Annotated[
+    int, typer.Option(min=0, max=65535, help="The port of OpenAI's API; 0 picks a free one.")
+]
+Workers = Annotated[int, typer.Option(min=1, help="Tokenizer processes, all on the same ports.")]
 
 Address = Annotated[
     str, typer.Argument(envvar="TWINPOD_ADDRESS", metavar="[ADDRESS]", help="The pod's HOST:PORT.")
@@ -48,6 +52,8 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "tokenizer_mode": ("mistral_common's files, Hugging Face's, or the first that is there.", {}),
     "chat_template": ("A Jinja file, or the template itself, to replace the model's.", {}),
     "download_dir": ("Where models are cached. Defaults to the Hugging Face cache.", {}),
+    "tool_call_parser": ("The format of tool calls. Defaults to the model's.", {}),
+    "tool_parser_plugin": ("A Python file that defines another format.", {}),
     "device": ("auto takes a GPU if there is one.", {}),
     "dtype": ("auto is the checkpoint's on a GPU, and float32 on a CPU.", {}),
     "load_format": ("dummy makes random weights, and downloads none.", {}),
@@ -74,7 +80,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "enable_prefix_caching": ("Reuse the KV cache of prompts that begin alike.", {}),
     "enforce_eager": ("Launch every kernel from Python, without CUDA graphs.", {}),
 }
-_PANELS = {ModelFlags: "Model", EngineOptions: "Engine"}
+_PANELS = {ModelFlags: "Model", ToolParserOptions: "Tools", EngineOptions: "Engine"}
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

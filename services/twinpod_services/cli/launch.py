@@ -20,6 +20,8 @@ from twinpod_services.ports import Port
 from twinpod_services.processes import Job, prepare_process, run_jobs
 from twinpod_services.tokenizer_pod.pod import WorkerOptions, run_worker
 from twinpod_tokenizers.bundle import bundle_file_names
+from twinpod_tokenizers.replies.choosing import check_tool_parsers
+from twinpod_tokenizers.replies.options import ToolParserOptions
 
 _log = logging.getLogger(__name__)
 
@@ -28,28 +30,46 @@ _HOST_AND_PORT = re.compile(r"[^/\s,]+:\d+")
 
 
 class Launch:
-    """One command's claim on its port, made before anything slow."""
+    """One command's claim on its ports, made before anything slow."""
 
-    def __init__(self, host: str, port: int, workers: int = 1) -> None:
+    def __init__(
+        self, host: str, port: int, http_port: int | None = None, workers: int = 1
+    ) -> None:
         prepare_process()
         self._started_at = time.monotonic()
         self._workers = workers
-        self._port = Port.claim(host, port, shared=workers > 1)
+        self._ports = [Port.claim(host, port, shared=workers > 1)]  # gRPC's, then any of HTTP
+        if http_port is not None:
+            self._ports.append(Port.claim(host, http_port, shared=workers > 1, flag="--http-port"))
 
-    def both_pods(self, model: str, flags: ModelFlags, options: EngineOptions) -> None:
+    def both_pods(
+        self, model: str, flags: ModelFlags, parsers: ToolParserOptions, options: EngineOptions
+    ) -> None:
         _require_engine_extra()
+        check_tool_parsers(parsers)
         source = _fetch(model, flags, options.load_format)
         link_port = Port.claim("127.0.0.1", 0)
         # Given the model, the workers load its tokenizer while the engine loads its weights.
-        workers = self._worker_jobs(WorkerOptions(source=source, engines=[link_port.address]))
+        workers = self._worker_jobs(
+            WorkerOptions(source=source, engines=[link_port.address], parsers=parsers)
+        )
         self._run(source.name, workers + _engine_jobs(source, options, link_port))
 
     def engine_pod(self, model: str, flags: ModelFlags, options: EngineOptions) -> None:
         _require_engine_extra()
         source = _fetch(model, flags, options.load_format)
-        self._run(f"The engine pod for {source.name}", _engine_jobs(source, options, self._port))
+        self._run(
+            f"The engine pod for {source.name}", _engine_jobs(source, options, self._ports[0])
+        )
 
-    def tokenizer_pod(self, model: str | None, flags: ModelFlags, engines: Sequence[str]) -> None:
+    def tokenizer_pod(
+        self,
+        model: str | None,
+        flags: ModelFlags,
+        parsers: ToolParserOptions,
+        engines: Sequence[str],
+    ) -> None:
+        check_tool_parsers(parsers)
         for address in engines:
             # gRPC takes anything for a name that may yet resolve, and would wait for ever.
             if not _HOST_AND_PORT.fullmatch(address):
@@ -65,19 +85,22 @@ class Launch:
             source=None if model is None else _fetch(model, flags, load_format=None),
             served_name=flags.served_model_name,
             engines=engines,
+            parsers=parsers,
         )
         if engines:
             _log.info("Waiting for an engine at %s", " or ".join(engines))
         self._run("The tokenizer pod", self._worker_jobs(options))
 
     def _worker_jobs(self, options: WorkerOptions) -> list[Job]:
-        job = Job("tokenizer worker", partial(run_worker, options, self._port), self._port)
+        port, http_port = self._ports
+        job = Job("tokenizer worker", partial(run_worker, options, port, http_port), self._ports)
         return [job] * self._workers
 
     def _run(self, subject: str, jobs: Sequence[Job]) -> None:
         def announce() -> None:
             seconds = time.monotonic() - self._started_at
-            print(f"{subject} is ready at {self._port.address} ({seconds:.1f} s)", flush=True)
+            where = " and http://".join(port.address for port in self._ports)
+            print(f"{subject} is ready at {where} ({seconds:.1f} s)", flush=True)
 
         run_jobs(jobs, announce)
 

@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
 
 from twinpod_engine.errors import InvalidSubmissionError, QueueFullError
+from twinpod_engine.grammars.compiler import TokenBytes
 from twinpod_engine.report import Capabilities, Load, Report
 from twinpod_engine.submission import Submission
 from twinpod_services.errors import CallError, Code, invalid
@@ -27,6 +28,7 @@ class Engine(Protocol):
     def load(self) -> Load: ...
     @property
     def busy(self) -> bool: ...
+    def learn_vocabulary(self, vocabulary: TokenBytes, /) -> None: ...
     def submit(self, submission: Submission, /) -> None: ...
     def cancel(self, id: int, /) -> None: ...
     def step(self) -> Report: ...
@@ -55,8 +57,9 @@ News = Report | Refusal
 
 
 def run_loop(start: Callable[[], Engine], pipe: Connection, announce: Announce) -> NoReturn:
-    """Sends `Started`, then news. Receives orders."""
+    """Receives the vocabulary, then orders. Sends `Started`, then news."""
     engine = start()
+    engine.learn_vocabulary(pipe.recv())
     # A full collection would otherwise walk all of torch, with every request waiting.
     gc.collect()
     gc.freeze()

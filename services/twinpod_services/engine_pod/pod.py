@@ -17,7 +17,7 @@ def engine_pod_jobs(start: Callable[[], Engine], source: ModelSource, port: Port
     """The parent keeps both ends open. So neither job sees the other die: the parent stops it."""
     server_end, loop_end = multiprocessing.Pipe()
     return [
-        Job("engine pod's server", partial(run_server, source, server_end, port), port),
+        Job("engine pod's server", partial(run_server, source, server_end, port), [port]),
         Job("engine", partial(run_loop, start, loop_end)),
     ]
 

@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from twinpod.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
+from twinpod_engine.grammars.compiler import TokenBytes
 from twinpod_services.engine_pod.loop import Started
 from twinpod_services.engine_pod.service import SERVICE_NAME, EngineService
 from twinpod_services.engine_pod.switchboard import Switchboard
@@ -15,6 +16,9 @@ from twinpod_services.link_format import Welcome
 from twinpod_services.model_source import ModelSource
 from twinpod_services.ports import Port
 from twinpod_services.processes import Announce, run_until_stopped
+from twinpod_tokenizers.bundle import Bundle
+from twinpod_tokenizers.generation_defaults import GenerationDefaults
+from twinpod_tokenizers.loading import load_tokenizer
 
 
 def run_server(source: ModelSource, pipe: Connection, port: Port, announce: Announce) -> None:
@@ -28,6 +32,9 @@ async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: An
     add_EngineServiceServicer_to_server(service, server.server)
     await server.start()
     try:
+        vocabulary = await asyncio.to_thread(_read_vocabulary, bundle)
+        # A full pipe holds up its writer until the engine reads, so that is a thread of its own.
+        threading.Thread(target=_send, args=(vocabulary, switchboard, pipe), daemon=True).start()
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(pipe, readable.set)
         os.set_blocking(pipe.fileno(), True)  # uvloop has just cleared it; messages go whole.
@@ -35,8 +42,6 @@ async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: An
         started: Started = pipe.recv()
         switchboard.load = started.load
         loop.add_reader(pipe, lambda: switchboard.deliver(pipe.recv()))
-        # A full pipe holds up its writer until the step ends, so that is a thread of its own.
-        threading.Thread(target=_send_orders, args=(switchboard, pipe), daemon=True).start()
 
         welcome = Welcome(
             model=source.name,
@@ -52,6 +57,16 @@ async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: An
         await server.stop()
 
 
-def _send_orders(switchboard: Switchboard, pipe: Connection) -> NoReturn:
+def _read_vocabulary(bundle: Bundle) -> TokenBytes:
+    vocabulary = load_tokenizer(bundle).vocabulary
+    return TokenBytes(
+        tokens=vocabulary.token_bytes,
+        special_ids=set(vocabulary.special_tokens.values()),
+        eos_ids=GenerationDefaults.from_bundle(bundle, vocabulary).eos_ids,
+    )
+
+
+def _send(vocabulary: TokenBytes, switchboard: Switchboard, pipe: Connection) -> NoReturn:
+    pipe.send(vocabulary)
     while True:
         pipe.send(switchboard.inbox.get())

@@ -30,6 +30,9 @@ class LinkEnd:
         frame.token_counts.extend([len(tokens) for _, tokens in entries])
         frame.token_ids.extend(token_ids)
 
+    def send_logprobs(self, run: engine_pb2.LogprobRun) -> None:
+        self.outbox.room_for(run.ByteSize()).frame.logprobs.append(run)
+
     def send_ending(self, ending: engine_pb2.Ending) -> None:
         self.engine_ids.pop(ending.id, None)
         self.outbox.room_for(ending.ByteSize()).frame.endings.append(ending)
@@ -82,6 +85,10 @@ class Switchboard:
 
     def _deliver_report(self, report: Report) -> None:
         self.load = report.load
+        for engine_id, logprobs in report.logprobs:
+            if route := self._routes.get(engine_id):
+                link, id = route
+                link.send_logprobs(link_format.write_logprobs(logprobs, id))
         entries = defaultdict(list)
         for engine_id, tokens in report.tokens:
             if route := self._routes.get(engine_id):

@@ -2,11 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from enum import StrEnum, auto
+from typing import Any, NamedTuple, Self
 from uuid import uuid4
 
-from twinpod_engine.report import Ending, Outcome
-from twinpod_tokenizers.prompts import Prompt
+from twinpod_engine.report import Ending, Logprobs
+from twinpod_tokenizers.prompts import ChatPrompt, Prompt, Tool
+from twinpod_tokenizers.replies.formats import OneOf, OutputFormat
+from twinpod_tokenizers.replies.reader import Findings
+from twinpod_tokenizers.vocabulary import Vocabulary
+
+
+class ToolMode(StrEnum):
+    AUTO = auto()
+    NONE = auto()
+    REQUIRED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: ToolMode = ToolMode.AUTO
+    name: str = ""
+    parallel: bool = True
+
+    @property
+    def demands_a_call(self) -> bool:
+        return self.mode is ToolMode.REQUIRED or bool(self.name)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +44,20 @@ class GenerateCall:
     cache_salt: str = ""
     skip_special_tokens: bool = True
     whole_choices: bool = False
+    tool_choice: ToolChoice = ToolChoice()
+    format: OutputFormat | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        return self.prompt.tools if isinstance(self.prompt, ChatPrompt) else ()
+
+    def format_size(self) -> int:
+        """In characters. Each text of a list counts one more, for the bar between them."""
+        if isinstance(self.format, OneOf):
+            return len(self.format.texts) + sum(map(len, self.format.texts))
+        return len(self.format.source) if self.format else 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +67,14 @@ class EmbedCall:
     truncate: bool = False
     normalize: bool | None = None
     cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RerankCall:
+    query: str
+    documents: Sequence[str]
+    top_n: int | None = None
+    truncate: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,18 +102,47 @@ class Summary:
         )
 
 
+class Finish(StrEnum):
+    STOP = auto()
+    LENGTH = auto()
+    TOOL_CALLS = auto()
+
+
+class ScoredToken(NamedTuple):
+    id: int
+    data: bytes
+    logprob: float | None  # None for a prompt's first token
+    alternatives: Sequence["ScoredToken"] = ()
+
+    @staticmethod
+    def of(id: int, logprobs: Logprobs | None, vocabulary: Vocabulary) -> "ScoredToken":
+        if logprobs is None:
+            return ScoredToken(id, vocabulary.bytes_of(id), None)
+        top = zip(logprobs.top_ids, logprobs.top_logprobs, strict=True)
+        others = [ScoredToken(other, vocabulary.bytes_of(other), value) for other, value in top]
+        return ScoredToken(id, vocabulary.bytes_of(id), logprobs.own, others)
+
+
 @dataclass(frozen=True, slots=True)
 class Part:
-    """What is new in one choice. Its last part has an outcome, and the call's last a summary."""
+    """What is new in one choice. Its last part has a finish, and the call's last a summary."""
 
     index: int
-    text: str
-    token_ids: Sequence[int]
-    outcome: Outcome | None
-    summary: Summary | None
+    findings: Findings
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[ScoredToken] = ()
+    prompt_logprobs: Sequence[ScoredToken] = ()
+    finish: Finish | None = None
+    summary: Summary | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Embeddings:
     vectors: Sequence[Sequence[float]]
+    summary: Summary
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    scores: Sequence[tuple[int, float]]  # each document's index and score, best first
     summary: Summary

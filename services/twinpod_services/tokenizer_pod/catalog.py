@@ -14,6 +14,7 @@ from twinpod_services.tokenizer_pod.link import Link, open_link
 from twinpod_services.tokenizer_pod.served_model import ServedModel
 from twinpod_tokenizers.bundle import Bundle
 from twinpod_tokenizers.errors import BundleError
+from twinpod_tokenizers.replies.options import ToolParserOptions
 
 _log = logging.getLogger(__name__)
 
@@ -29,11 +30,14 @@ class _UnfitEngineError(Exception):
 class Catalog:
     """Holds the model that it was given, or else the one that its engines run."""
 
-    def __init__(self, source: ModelSource | None, served_name: str | None) -> None:
+    def __init__(
+        self, source: ModelSource | None, served_name: str | None, parsers: ToolParserOptions
+    ) -> None:
         self.model: ServedModel | None = None
         self.changed = asyncio.Event()
         self._source = source
         self._served_name = served_name
+        self._parsers = parsers
         self._admitting = asyncio.Lock()
         self._was_linked = False
 
@@ -114,7 +118,7 @@ class Catalog:
         return model
 
     async def _load(self, name: str, bundle: Bundle) -> ServedModel:
-        self.model = await asyncio.to_thread(ServedModel.load, name, bundle)
+        self.model = await asyncio.to_thread(ServedModel.load, name, bundle, self._parsers)
         # A full collection would otherwise walk the vocabulary, with every stream waiting.
         gc.collect()
         gc.freeze()

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 
-from twinpod_engine.report import Capabilities, Ending
+from twinpod_engine.report import Capabilities, Ending, Logprobs
 from twinpod_engine.submission import Embedding, Submission
 from twinpod_engine.validation import validate
-from twinpod_services.errors import CallError
+from twinpod_services.errors import CallError, invalid
 from twinpod_services.tokenizer_pod.calls import EmbedCall, Embeddings, Summary
 from twinpod_services.tokenizer_pod.limits import (
     check_input_count,
@@ -26,12 +26,17 @@ _FRAMING_BYTES_A_VECTOR = 16
 async def embed(model: ServedModel, call: EmbedCall) -> Embeddings:
     check_input_count(len(call.inputs))
     capabilities = model.capabilities()
+    if capabilities.reranks:
+        raise invalid("model", "is a cross-encoder; it reranks, and cannot embed")
     submissions = await run_sized(
         sum(map(work_for, call.inputs)), lambda: _submissions(model.tokenizer, call, capabilities)
     )
     vector_bytes = _BYTES_A_VALUE * (call.dimensions or capabilities.embedding_size)
     check_reply_size("inputs", len(submissions) * (vector_bytes + _FRAMING_BYTES_A_VECTOR))
+    return await embed_all(model, submissions)
 
+
+async def embed_all(model: ServedModel, submissions: Sequence[Submission]) -> Embeddings:
     batch = _Batch(len(submissions))
     links: dict[int, Link] = {}
     try:
@@ -84,6 +89,9 @@ class _Batch:
         self.failure: CallError | None = None
         self.settled = asyncio.Event()
         self._size = size
+
+    def take_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
+        raise AssertionError("an embedding has no logprobs")
 
     def take_tokens(self, token_ids: Sequence[int]) -> None:
         raise AssertionError("an embedding yields no tokens")

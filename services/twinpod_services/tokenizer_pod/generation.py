@@ -1,89 +1,82 @@
 """Answers a Generate call: one submission for each choice, and their parts as they come."""
 
-import random
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
-from twinpod_engine.report import Capabilities, Ending
-from twinpod_engine.submission import Generation, Submission
-from twinpod_engine.validation import validate
-from twinpod_services.errors import CallError
+from twinpod_engine.report import Ending
+from twinpod_services.errors import CallError, invalid
 from twinpod_services.tokenizer_pod.calls import GenerateCall, Part, Summary
 from twinpod_services.tokenizer_pod.choice import Choice
 from twinpod_services.tokenizer_pod.limits import check_generate_call
-from twinpod_services.tokenizer_pod.link import new_submission_id
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.pacer import Mailbox, Pacer
+from twinpod_services.tokenizer_pod.preparation import Prepared, prepare
 from twinpod_services.tokenizer_pod.served_model import ServedModel
-from twinpod_services.tokenizer_pod.tokenization import blaming, encode_for_context
+from twinpod_services.tokenizer_pod.transcript import Transcript
+from twinpod_tokenizers.detokenizer import Detokenizer
+from twinpod_tokenizers.prompts import ChatPrompt
+from twinpod_tokenizers.replies.parsing import ReplyParser
+from twinpod_tokenizers.vocabulary import Vocabulary
 
 
 async def generate(
-    model: ServedModel, call: GenerateCall, pacer: Pacer
+    model: ServedModel, call: GenerateCall, pacer: Pacer | None
 ) -> AsyncGenerator[Part, None]:
     """Closing the generator cancels the work. A part holds all that came since the one before."""
-    check_generate_call(call)
-    capabilities = model.capabilities()
-    with blaming("prompt"):
-        submissions = await run_sized(
-            work_for(call.prompt), lambda: _submissions(model, call, capabilities)
-        )
+    try:
+        check_generate_call(call)
+        capabilities = model.capabilities()
+        work = work_for(call.prompt) + call.format_size()
+        prepared = await run_sized(work, lambda: prepare(model, call, capabilities))
+    except CallError as error:
+        raise _in_the_callers_terms(error, call) from None
 
     news: Mailbox[Choice] = Mailbox(pacer)
-    vocabulary = model.tokenizer.vocabulary
-    choices = [Choice(call, submission, vocabulary, news.post) for submission in submissions]
+    vocabulary, streams = model.tokenizer.vocabulary, not call.whole_choices
+    choices = [
+        Choice(submission, _transcript(call, prepared, vocabulary), vocabulary, news.post, streams)
+        for submission in prepared.submissions
+    ]
     link = model.choose_link()  # One for all the choices, which then share the prompt's pages.
     for choice in choices:
         choice.start(link)
 
-    endings: list[Ending] = []
+    unfinished = len(choices)
     try:
-        while len(endings) < len(choices):
+        while unfinished:
             choice = await news.take()
-            outcome = summary = None
             if isinstance(choice.ending, CallError):
-                raise choice.ending
-            if choice.ending is not None:
-                outcome = choice.ending.outcome
-                endings.append(choice.ending)
-                if len(endings) == len(choices):
-                    summary = _summarize(choices, endings)
-            yield Part(choice.index, *choice.take_unsent(), outcome, summary)
+                raise _in_the_callers_terms(choice.ending, call)
+            part = choice.next_part()
+            unfinished -= part.finish is not None
+            yield part if unfinished else replace(part, summary=_summarize(choices))
     finally:
         for choice in choices:
             choice.cancel()
 
 
-def _submissions(
-    model: ServedModel, call: GenerateCall, capabilities: Capabilities
-) -> list[Submission]:
-    prompt = encode_for_context(model.tokenizer, call.prompt, capabilities.context_length)
-    room = capabilities.context_length - len(prompt)
-    stop_ids = set(call.stop_token_ids)
-    if not call.ignore_eos:
-        stop_ids.update(id for id in model.eos_ids if id < capabilities.vocabulary_size)
-    task = Generation(
-        max_tokens=room if call.max_tokens is None else call.max_tokens,
-        min_tokens=call.min_tokens,
-        stop_ids=frozenset(stop_ids),
-        sampling=replace(
-            model.default_sampling, **{"seed": random.getrandbits(63), **call.sampling}
-        ),
+def _transcript(call: GenerateCall, prepared: Prepared, vocabulary: Vocabulary) -> Transcript:
+    opens_text = isinstance(call.prompt, ChatPrompt) and not call.prompt.continue_final_message
+    detokenizer = Detokenizer(
+        vocabulary,
+        skip_special_tokens=call.skip_special_tokens,
+        prompt=() if opens_text else prepared.submissions[0].prompt,
     )
-    submissions = [
-        Submission(
-            id=new_submission_id(),
-            prompt=prompt,
-            task=replace(task, choice=index),
-            cache_salt=call.cache_salt,
-        )
-        for index in range(call.n)
-    ]
-    validate(submissions[0], capabilities)  # The others differ only in their choice.
-    return submissions
+    shape = prepared.shape
+    parser = ReplyParser(shape) if shape.reasoning_markers or shape.tool_parser else None
+    return Transcript(detokenizer, call.stop, parser)
 
 
-def _summarize(choices: Sequence[Choice], endings: Sequence[Ending]) -> Summary:
+def _in_the_callers_terms(error: CallError, call: GenerateCall) -> CallError:
+    """The engine knows only the grammar that a format and tools were turned into."""
+    if error.field != "grammar":
+        return error
+    field = "prompt.chat.tools" if call.format is None else "format"
+    return invalid(field, f"cannot be enforced: {error.reason}")
+
+
+def _summarize(choices: Sequence[Choice]) -> Summary:
+    endings = [choice.ending for choice in choices if isinstance(choice.ending, Ending)]
     return Summary.of(
         endings,
         prompt=len(choices[0].submission.prompt),

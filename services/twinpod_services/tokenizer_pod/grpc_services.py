@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from grpc_status import rpc_status
 
 from twinpod.v1 import embed_pb2_grpc, generate_pb2_grpc, model_pb2_grpc, tokenize_pb2_grpc
-from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
 from twinpod.v1.model_pb2 import ListModelsRequest, ListModelsResponse
 from twinpod.v1.tokenize_pb2 import (
@@ -19,20 +19,21 @@ from twinpod.v1.tokenize_pb2 import (
     TokenizeResponse,
 )
 from twinpod_services.errors import CallError
-from twinpod_services.tokenizer_pod import grpc_format, tokenization
+from twinpod_services.tokenizer_pod import grpc_requests, grpc_responses, tokenization
 from twinpod_services.tokenizer_pod.catalog import Catalog
 from twinpod_services.tokenizer_pod.embedding import embed
 from twinpod_services.tokenizer_pod.generation import generate
 from twinpod_services.tokenizer_pod.offloading import run_sized
 from twinpod_services.tokenizer_pod.pacer import Pacer
+from twinpod_services.tokenizer_pod.reranking import rerank
 from twinpod_services.tokenizer_pod.served_model import Ability
 
-# What the model must be able to do for each service to be SERVING.
+# A service is SERVING when the model has any of its abilities.
 SERVICES = {
-    "twinpod.v1.GenerateService": Ability.GENERATE,
-    "twinpod.v1.EmbedService": Ability.EMBED,
-    "twinpod.v1.TokenizeService": Ability.TOKENIZE,
-    "twinpod.v1.ModelService": Ability.TOKENIZE,
+    "twinpod.v1.GenerateService": {Ability.GENERATE},
+    "twinpod.v1.EmbedService": {Ability.EMBED, Ability.RERANK},
+    "twinpod.v1.TokenizeService": {Ability.TOKENIZE},
+    "twinpod.v1.ModelService": {Ability.TOKENIZE},
 }
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -66,40 +67,48 @@ class PublicServices(
     ) -> None:
         async with _reporting_errors(context):
             model = self._catalog.find(request.model)
-            call = await _read(request, lambda: grpc_format.read_generate_call(request))
+            call = await _read(request, lambda: grpc_requests.read_generate_call(request))
             async with aclosing(generate(model, call, self._pacer)) as parts:
                 async for part in parts:
-                    await context.write(grpc_format.write_part(part))
+                    await context.write(grpc_responses.write_part(part))
 
     async def Embed(self, request: EmbedRequest, context: Context) -> EmbedResponse:
         async with _reporting_errors(context):
             model = self._catalog.find(request.model)
-            call = await _read(request, lambda: grpc_format.read_embed_call(request))
+            call = await _read(request, lambda: grpc_requests.read_embed_call(request))
             embeddings = await embed(model, call)
             work = sum(map(len, embeddings.vectors)) // 4
-            return await run_sized(work, lambda: grpc_format.write_embeddings(embeddings))
+            return await run_sized(work, lambda: grpc_responses.write_embeddings(embeddings))
+
+    async def Rerank(self, request: RerankRequest, context: Context) -> RerankResponse:
+        async with _reporting_errors(context):
+            model = self._catalog.find(request.model)
+            call = await _read(request, lambda: grpc_requests.read_rerank_call(request))
+            return grpc_responses.write_ranking(await rerank(model, call))
 
     async def Tokenize(self, request: TokenizeRequest, context: Context) -> TokenizeResponse:
         async with _reporting_errors(context):
             tokenizer = self._catalog.find(request.model).tokenizer
-            prompt = await _read(request, lambda: grpc_format.read_prompt(request.prompt, "prompt"))
+            prompt = await _read(
+                request, lambda: grpc_requests.read_prompt(request.prompt, "prompt")
+            )
             if request.return_offsets:
                 ids, offsets = await tokenization.tokenize_with_offsets(tokenizer, prompt)
             else:
                 ids, offsets = await tokenization.tokenize(tokenizer, prompt), []
-            return await run_sized(len(ids), lambda: grpc_format.write_tokens(ids, offsets))
+            return await run_sized(len(ids), lambda: grpc_responses.write_tokens(ids, offsets))
 
     async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
         async with _reporting_errors(context):
             model = self._catalog.find(request.model)
             skip = request.skip_special_tokens or not request.HasField("skip_special_tokens")
             text = await tokenization.detokenize(model, request.token_ids, skip_special_tokens=skip)
-            return grpc_format.write_text(text)
+            return grpc_responses.write_text(text)
 
     async def ListModels(self, request: ListModelsRequest, context: Context) -> ListModelsResponse:
         async with _reporting_errors(context):
             model = self._catalog.find(request.model)
-            return ListModelsResponse(models=[grpc_format.write_model(model)])
+            return ListModelsResponse(models=[grpc_responses.write_model(model)])
 
 
 async def _read(request: Message, read: Callable[[], Call]) -> Call:
@@ -112,4 +121,4 @@ async def _reporting_errors(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except CallError as error:
-        await context.abort_with_status(rpc_status.to_status(grpc_format.write_status(error)))
+        await context.abort_with_status(rpc_status.to_status(grpc_responses.write_status(error)))

@@ -5,6 +5,7 @@ from collections.abc import Sized
 from twinpod.transport import MAX_MESSAGE_BYTES
 from twinpod_services.errors import invalid
 from twinpod_services.tokenizer_pod.calls import GenerateCall
+from twinpod_tokenizers.json_text import MAX_SCHEMA_LENGTH
 from twinpod_tokenizers.prompts import (
     ChatPrompt,
     FillInMiddlePrompt,
@@ -16,6 +17,7 @@ from twinpod_tokenizers.prompts import (
 # In bytes of text, or in ids. A Hugging Face tokenizer needs up to 200 times that in memory.
 MAX_PROMPT_SIZE = 4 * 2**20
 MAX_CHAT_PARTS = 16_384
+MAX_TOOLS = 512
 MAX_CHOICES = 128
 MAX_EMBED_INPUTS = 2048
 MAX_STOP_STRINGS = 32
@@ -29,6 +31,7 @@ def check_generate_call(call: GenerateCall) -> None:
     if not 1 <= call.n <= MAX_CHOICES:
         raise invalid("n", f"is {call.n}; it must be from 1 to {MAX_CHOICES}")
     _check_count("stop_token_ids", len(call.stop_token_ids), "ids", 0, MAX_STOP_TOKEN_IDS)
+    _check_count("format", call.format_size(), "characters", 0, MAX_SCHEMA_LENGTH)
     _check_count("stop", len(call.stop), "strings", 0, MAX_STOP_STRINGS)
     for index, stop in enumerate(call.stop):
         _check_count(f"stop[{index}]", len(stop), "characters", 1, MAX_STOP_STRING_LENGTH)
@@ -43,8 +46,10 @@ def check_prompt_size(field: str, prompt: Prompt) -> None:
             texts = [text]
         case FillInMiddlePrompt(prefix=prefix, suffix=suffix):
             texts = [prefix, suffix]
-        case ChatPrompt(messages=messages):
-            texts = [part.text for message in messages for part in message.content]
+        case ChatPrompt():
+            check_tool_count(f"{field}.chat.tools", len(prompt.tools))
+            check_part_count(f"{field}.chat", prompt.part_count())
+            texts = list(prompt.texts())
     size = sum(len(text.encode(errors="replace")) for text in texts)
     _check_count(field, size, "bytes of text", 0, MAX_PROMPT_SIZE)
 
@@ -58,8 +63,12 @@ def check_part_count(field: str, count: int) -> None:
         raise invalid(field, f"has more than {MAX_CHAT_PARTS} parts in all its messages")
 
 
-def check_input_count(count: int) -> None:
-    _check_count("inputs", count, "prompts", 1, MAX_EMBED_INPUTS)
+def check_tool_count(field: str, count: int) -> None:
+    _check_count(field, count, "tools", 0, MAX_TOOLS)
+
+
+def check_input_count(count: int, field: str = "inputs") -> None:
+    _check_count(field, count, "entries", 1, MAX_EMBED_INPUTS)
 
 
 def check_reply_size(field: str, size: int) -> None:

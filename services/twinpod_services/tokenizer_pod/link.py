@@ -11,7 +11,7 @@ import grpc
 
 from twinpod.v1.engine_pb2 import FetchBundleRequest, Frame, Hello, LinkRequest, LinkResponse
 from twinpod.v1.engine_pb2_grpc import EngineServiceStub
-from twinpod_engine.report import Ending
+from twinpod_engine.report import Ending, Logprobs
 from twinpod_engine.submission import Submission
 from twinpod_services import link_format
 from twinpod_services.errors import CallError, Code
@@ -34,6 +34,7 @@ def new_submission_id() -> int:
 class Receiver(Protocol):
     """Hears of one submission, on the link's task. It must not wait for anything."""
 
+    def take_logprobs(self, logprobs: Sequence[Logprobs], /) -> None: ...
     def take_tokens(self, token_ids: Sequence[int], /) -> None: ...
     def end(self, ending: Ending | CallError, /) -> None: ...
 
@@ -87,6 +88,8 @@ class Link:
             await self._stream.write(await self._outbox.take())
 
     def _dispatch(self, frame: Frame) -> None:
+        for run in frame.logprobs:
+            self._receivers[run.id].take_logprobs(link_format.read_logprobs(run))
         token_ids = frame.token_ids[:]
         start = 0
         for id, count in zip(frame.ids, frame.token_counts, strict=True):

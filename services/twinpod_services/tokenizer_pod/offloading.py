@@ -41,6 +41,5 @@ def work_for(prompt: Prompt) -> int:
             return _FIXED_WORK + len(ids) // 4
         case FillInMiddlePrompt(prefix=prefix, suffix=suffix):
             return _FIXED_WORK + len(prefix) + len(suffix)
-        case ChatPrompt(messages=messages):
-            texts = (part.text for message in messages for part in message.content)
-            return _FIXED_WORK * len(messages) + sum(map(len, texts))
+        case ChatPrompt(messages=messages, tools=tools):
+            return _FIXED_WORK * (len(messages) + 8 * len(tools)) + sum(map(len, prompt.texts()))

@@ -34,7 +34,8 @@ class Pacer:
 class Mailbox(Generic[Item]):
     """What one stream has to write about, oldest first. Posting an item again changes nothing."""
 
-    def __init__(self, pacer: Pacer) -> None:
+    def __init__(self, pacer: Pacer | None) -> None:
+        """Only gRPC needs a pacer."""
         self._pacer = pacer
         self._items: dict[Item, None] = {}
         self._turn = asyncio.Event()
@@ -58,7 +59,7 @@ class Mailbox(Generic[Item]):
         return item
 
     def _ask_for_turn(self) -> None:
-        if self._first:
+        if self._first or self._pacer is None:
             self._turn.set()  # A first token waits for no one.
         else:
             self._pacer.wake(self._turn)

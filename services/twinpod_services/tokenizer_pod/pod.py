@@ -1,17 +1,18 @@
 """Starts one worker of a tokenizer pod, and runs it until it is signalled."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from twinpod_services.gateway.server import serving_http
 from twinpod_services.grpc_server import OVERALL, PodServer
 from twinpod_services.model_source import ModelSource
 from twinpod_services.ports import Port
 from twinpod_services.processes import Announce, run_until_stopped
 from twinpod_services.tokenizer_pod.catalog import Catalog
 from twinpod_services.tokenizer_pod.grpc_services import SERVICES, PublicServices
-from twinpod_services.tokenizer_pod.served_model import Ability
+from twinpod_tokenizers.replies.options import ToolParserOptions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,25 +21,29 @@ class WorkerOptions:
     source: ModelSource | None
     served_name: str | None = None
     engines: Sequence[str]
+    parsers: ToolParserOptions
 
 
-def run_worker(options: WorkerOptions, port: Port, announce: Announce) -> None:
-    run_until_stopped(_serve(options, port, announce))
+def run_worker(options: WorkerOptions, port: Port, http_port: Port, announce: Announce) -> None:
+    run_until_stopped(_serve(options, port, http_port, announce))
 
 
-async def _serve(options: WorkerOptions, port: Port, announce: Announce) -> None:
-    catalog = Catalog(options.source, options.served_name)
+async def _serve(options: WorkerOptions, port: Port, http_port: Port, announce: Announce) -> None:
+    catalog = Catalog(options.source, options.served_name, options.parsers)
+
+    def is_ready() -> bool:
+        return catalog.model is not None and bool(catalog.model.links or not options.engines)
+
     server = PodServer(port, SERVICES)
     PublicServices(catalog).add_to(server.server)
     await server.start()
     try:
-        await catalog.load_given_model()
-        # Any engine embeds, so that ability stands for a working link.
-        needed = Ability.EMBED if options.engines else Ability.TOKENIZE
-        await _run_until_one_ends(
-            _report_health(catalog, server, needed, announce),
-            *map(catalog.stay_linked, options.engines),
-        )
+        async with serving_http(catalog, http_port, is_ready):
+            await catalog.load_given_model()
+            await _run_until_one_ends(
+                _report_health(catalog, server, is_ready, announce),
+                *map(catalog.stay_linked, options.engines),
+            )
     finally:
         await server.stop()
 
@@ -54,15 +59,15 @@ async def _run_until_one_ends(*duties: Coroutine[None, None, object]) -> None:
 
 
 async def _report_health(
-    catalog: Catalog, server: PodServer, needed: Ability, announce: Announce
+    catalog: Catalog, server: PodServer, is_ready: Callable[[], bool], announce: Announce
 ) -> NoReturn:
-    needs = {**SERVICES, OVERALL: needed}
     announced = False
     while True:
         await catalog.changed.wait()
         catalog.changed.clear()
-        abilities = catalog.model.abilities if catalog.model else []
-        await server.report_serving([name for name in needs if needs[name] in abilities])
-        if needed in abilities and not announced:
+        abilities, ready = catalog.model.abilities if catalog.model else [], is_ready()
+        serving = [name for name, needs in SERVICES.items() if needs.intersection(abilities)]
+        await server.report_serving([*serving, OVERALL] if ready else serving)
+        if ready and not announced:
             announced = True
             announce()

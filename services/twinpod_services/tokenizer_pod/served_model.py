@@ -11,6 +11,9 @@ from twinpod_services.tokenizer_pod.link import Link
 from twinpod_tokenizers.bundle import Bundle
 from twinpod_tokenizers.generation_defaults import GenerationDefaults
 from twinpod_tokenizers.loading import load_tokenizer
+from twinpod_tokenizers.replies.choosing import choose_tool_parser
+from twinpod_tokenizers.replies.options import ToolParserOptions
+from twinpod_tokenizers.replies.tool_parser import ToolParser
 from twinpod_tokenizers.tokenizer import Tokenizer
 
 
@@ -20,6 +23,8 @@ class Ability(Enum):
     EMBED = auto()
     CHAT = auto()
     FILL_IN_MIDDLE = auto()
+    RERANK = auto()
+    TOOLS = auto()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,12 +32,13 @@ class ServedModel:
     name: str
     bundle_digests: dict[str, str]
     tokenizer: Tokenizer
+    tool_parser: ToolParser | None
     eos_ids: frozenset[int]
     default_sampling: Sampling
     links: list[Link] = field(default_factory=list)
 
     @classmethod
-    def load(cls, name: str, bundle: Bundle) -> Self:
+    def load(cls, name: str, bundle: Bundle, parsers: ToolParserOptions) -> Self:
         """Takes seconds: call it off the event loop."""
         tokenizer = load_tokenizer(bundle)
         _ = tokenizer.vocabulary.text_bytes  # Computed now, or the first reply would wait for it.
@@ -46,6 +52,7 @@ class ServedModel:
             name=name,
             bundle_digests=bundle.digests,
             tokenizer=tokenizer,
+            tool_parser=choose_tool_parser(parsers, tokenizer),
             eos_ids=defaults.eos_ids,
             default_sampling=Sampling(**sampling),
         )
@@ -56,9 +63,11 @@ class ServedModel:
         able = {
             Ability.TOKENIZE: True,
             Ability.GENERATE: bool(self.links) and self.capabilities().generates,
-            Ability.EMBED: bool(self.links),
+            Ability.EMBED: bool(self.links) and not self.capabilities().reranks,
             Ability.CHAT: self.tokenizer.takes_chat,
             Ability.FILL_IN_MIDDLE: self.tokenizer.takes_fill_in_middle,
+            Ability.RERANK: bool(self.links) and self.capabilities().reranks,
+            Ability.TOOLS: self.tokenizer.takes_tools and self.tool_parser is not None,
         }
         return [ability for ability in able if able[ability]]
 

@@ -21,7 +21,7 @@ def blaming(prompt_field: str) -> Iterator[None]:
     try:
         yield
     except InvalidPromptError as error:
-        raise invalid(f"{prompt_field}.{error.field}".rstrip("."), error.reason) from error
+        raise invalid(f"{prompt_field}.{error.field}".strip("."), error.reason) from error
     except InvalidSubmissionError as error:
         field = prompt_field if error.field == "prompt" else error.field
         raise invalid(field, error.reason) from error

@@ -1,9 +1,7 @@
 """Tells the special tokens that a chat template writes from those that a chat's content spells."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from twinpod_tokenizers.prompts import ChatPrompt, TextPart
 from twinpod_tokenizers.spellings import SpellingFinder
 
 _FIRST_SURROGATE = 0xD800
@@ -24,15 +22,8 @@ class Disguise:
         self._originals = {stand_in: edge for edge, stand_in in self._stand_ins.items()}
         self._spellings = SpellingFinder(special_tokens)
 
-    def apply(self, chat: ChatPrompt) -> ChatPrompt:
-        messages = [
-            replace(
-                message,
-                content=[TextPart(_swap(part.text, self._stand_ins)) for part in message.content],
-            )
-            for message in chat.messages
-        ]
-        return replace(chat, messages=messages)
+    def apply(self, text: str) -> str:
+        return _swap(text, self._stand_ins)
 
     def split(self, rendered: str) -> list[str | int]:
         """A rendered chat as the special ids that it spells, and the undisguised text between."""

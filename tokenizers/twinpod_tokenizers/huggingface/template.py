@@ -7,14 +7,15 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import find_undeclared_variables
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from twinpod_tokenizers.bundle import TEMPLATE_FILE, Bundle
 from twinpod_tokenizers.errors import BundleError, InvalidPromptError, one_line
+from twinpod_tokenizers.huggingface.variables import Rewrite, template_variables
 from twinpod_tokenizers.prompts import ChatPrompt
 
-_PART_SEPARATOR = "\n\n"
 # Marks the end of a message that is left open. It is a lone surrogate, so no content holds it.
 _OPEN_END = "\udfff"
 
@@ -34,27 +35,23 @@ class ChatTemplate:
         )
         try:
             self._template = environment.from_string(source)
+            self._variables = find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise BundleError(
                 f"the chat template is not valid at line {error.lineno}: {error.message}"
             ) from error
 
-    def render(self, chat: ChatPrompt) -> str:
-        messages = [
-            {
-                "role": message.role.value,
-                "content": _PART_SEPARATOR.join(part.text for part in message.content),
-            }
-            for message in chat.messages
-        ]
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables
+
+    def render(self, chat: ChatPrompt, rewrite: Rewrite = str) -> str:
+        variables = template_variables(chat, rewrite)
         if not chat.continue_final_message:
-            return self._render(messages, add_generation_prompt=True)
+            return self._render(variables)
 
         # The space after the mark shows whether the template trims a message.
-        messages[-1]["content"] += _OPEN_END + " "
-        text, found, rest = self._render(messages, add_generation_prompt=False).rpartition(
-            _OPEN_END
-        )
+        variables["messages"][-1]["content"] += _OPEN_END + " "
+        text, found, rest = self._render(variables).rpartition(_OPEN_END)
         if not found:
             raise InvalidPromptError(
                 "chat.continue_final_message", "the model's template leaves that message out"
@@ -62,27 +59,24 @@ class ChatTemplate:
         text = text.replace(_OPEN_END, "")  # a template may write a message twice
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
+    def _render(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=add_generation_prompt,
-                tools=None,
-                documents=None,
-            )
+            return self._template.render(variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidPromptError(
                 "chat", f"the model's template refuses it: {one_line(error)}"
             ) from error
 
 
-def template_source(bundle: Bundle) -> str | None:
+def template_source(bundle: Bundle, name: str = "default") -> str | None:
+    """A model can list several templates by name."""
     if TEMPLATE_FILE in bundle.files:
         return bundle.files[TEMPLATE_FILE].decode()
     for file_name in ("tokenizer_config.json", "chat_template.json"):
         source = bundle.settings(file_name).get("chat_template")
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            named = {entry["name"]: entry["template"] for entry in source}
+            source = named.get(name, named.get("default"))
         if source:
             return str(source)
     return None

@@ -31,6 +31,9 @@ class HuggingFaceTokenizer(Tokenizer):
         source = template_source(bundle)
         self.takes_chat = source is not None
         self._template = ChatTemplate(source or "", pipeline.named_tokens)
+        self._tools_source = template_source(bundle, "tool_use") or ""
+        self._tools_template = ChatTemplate(self._tools_source, pipeline.named_tokens)
+        self.takes_tools = self._tools_template.reads("tools")
         self._disguise = Disguise(vocabulary.special_tokens)
 
         added = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
@@ -40,6 +43,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
         control_ids = {*vocabulary.special_tokens.values(), *self._marker_ids}
         self._literal = LiteralEncoder(backend, control_ids, vocabulary.unk_id)
+
+    def writes(self, marker: str) -> bool:
+        return marker in self._tools_source
 
     def _encode_text(self, text: str, parse_special_tokens: bool) -> list[int]:
         if not parse_special_tokens:
@@ -64,8 +70,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _lay_out(self, chat: ChatPrompt) -> list[str | int]:
         """The chat as runs of text and the special ids that its template writes."""
-        plain = self._disguise.split(self._template.render(chat))
-        disguised = self._disguise.split(self._template.render(self._disguise.apply(chat)))
+        template = self._tools_template if chat.tools else self._template
+        plain = self._disguise.split(template.render(chat))
+        disguised = self._disguise.split(template.render(chat, self._disguise.apply))
         # A template may look for markup in content, such as `</think>`, which a disguise hides.
         # So the plain rendering is the one to use, unless its content has added special tokens.
         return plain if _special_ids(plain) == _special_ids(disguised) else disguised

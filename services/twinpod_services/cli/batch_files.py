@@ -1,0 +1,136 @@
+"""The two files of a batch. The results are also the record of what is done."""
+
+import fcntl
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from twinpod_services.errors import FatalError
+
+_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank")
+_OPENING = b'{"id": "batch_req_'
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    number: int
+    custom_id: str | None  # None if it is missing, or an earlier line's
+    url: str = ""
+    body: Any = None
+    problem: str = ""
+
+    @property
+    def id(self) -> str:
+        return f"batch_req_{self.number}"
+
+
+def read_lines(file: Iterable[bytes]) -> Iterator[Line]:
+    numbers: dict[str, int] = {}  # by custom id
+    for number, data in enumerate(file, 1):
+        custom_id = None
+        try:
+            if not (text := data.decode("utf-8-sig").strip()):
+                continue
+            request = json.loads(text)
+            custom_id = _claim_id(request, number, numbers)
+            _check(request)
+        except (ValueError, RecursionError) as error:
+            reason = (
+                f"{error.msg} at column {error.colno}"
+                if isinstance(error, json.JSONDecodeError)
+                else error
+            )
+            yield Line(number, custom_id, problem=f"line {number}: {reason}")
+        else:
+            yield Line(number, custom_id, request["url"], request["body"])
+
+
+def _claim_id(request: Any, number: int, numbers: dict[str, int]) -> str:
+    if not isinstance(request, dict):
+        raise ValueError("it is not a JSON object")
+    custom_id = request.get("custom_id")
+    if not isinstance(custom_id, str) or not custom_id:
+        raise ValueError("custom_id must be a string, and not empty")
+    if (first := numbers.setdefault(custom_id, number)) != number:
+        raise ValueError(f"custom_id {custom_id!r} is also that of line {first}")
+    return custom_id
+
+
+def _check(request: dict[str, Any]) -> None:
+    if request.get("method", "POST") != "POST":
+        raise ValueError("method must be POST")
+    if request.get("url") not in _URLS:
+        raise ValueError(f"url must be one of {', '.join(_URLS)}")
+    if not isinstance(request.get("body"), dict):
+        raise ValueError("body must be a JSON object")
+    if request["body"].get("stream"):
+        raise ValueError("body.stream cannot be set in a batch")
+
+
+class Results(ExitStack):
+    """Each is appended as one line. A last line that a kill cut short is dropped, and redone."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.count = self.failures = 0
+        self._path = path
+        self._done: set[tuple[str | None, str | None]] = set()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as opening:
+            self._file = opening.enter_context(self._path.open("a+b"))
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FatalError(f"another batch is writing {self._path}") from None
+            self._resume()
+            self.push(opening.pop_all())
+        return self
+
+    def __contains__(self, line: Line) -> bool:
+        return _key(line.custom_id, line.id) in self._done
+
+    def add_response(self, line: Line, status: int, body: Any) -> None:
+        response = {"status_code": status, "request_id": line.id, "body": body}
+        self._append(
+            {"id": line.id, "custom_id": line.custom_id, "response": response, "error": None}
+        )
+
+    def add_problem(self, line: Line) -> None:
+        error = {"code": "invalid_line", "message": line.problem, "line": line.number}
+        self._append({"id": line.id, "custom_id": line.custom_id, "response": None, "error": error})
+
+    def _append(self, result: dict[str, Any]) -> None:
+        self._file.write(json.dumps(result).encode() + b"\n")
+        self._file.flush()
+        self._note(result)
+
+    def _note(self, result: dict[str, Any]) -> None:
+        self._done.add(_key(result["custom_id"], result["id"]))
+        self.count += 1
+        self.failures += result["response"] is None or result["response"]["status_code"] != 200
+
+    def _resume(self) -> None:
+        self._file.seek(0)
+        size, data = 0, b"\n"
+        for number, data in enumerate(self._file, 1):
+            try:
+                if text := data.decode("utf-8-sig").strip():
+                    self._note(json.loads(text))
+            except (ValueError, KeyError, TypeError):
+                if data.endswith(b"\n") or not _OPENING.startswith(data[: len(_OPENING)]):
+                    reason = f"line {number} of {self._path} is not a batch's result"
+                    raise FatalError(f"{reason}; choose another file to write") from None
+                self._file.truncate(size)
+                return
+            size += len(data)
+        if not data.endswith(b"\n"):
+            self._file.write(b"\n")
+
+
+def _key(custom_id: str | None, id: str) -> tuple[str | None, str | None]:
+    """A request is known by its custom id, so that its line may move between runs."""
+    return custom_id, id if custom_id is None else None

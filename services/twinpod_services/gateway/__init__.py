@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as a translation onto the calls that gRPC makes."""

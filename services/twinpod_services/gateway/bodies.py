@@ -1,0 +1,211 @@
+"""The bodies of requests. A parameter that is not here is refused by name."""
+
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+
+_Item = TypeVar("_Item")
+Many: TypeAlias = Annotated[list[_Item], FailFast()]
+Prompts: TypeAlias = str | Many[int] | Many[str] | Many[Many[int]]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class History(Body):
+    # Clients send a reply back as their library parsed it, with fields of that library's own.
+    model_config = ConfigDict(extra="ignore")
+
+
+class TextContent(History):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingContent(History):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class CalledFunction(History):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(History):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(History):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Many[Annotated[TextContent | ThinkingContent, Field(discriminator="type")]] = ""
+    name: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    """Another name for `reasoning`."""
+    tool_calls: Many[ToolCall] = []
+    tool_call_id: str = ""
+    function_call: None = None
+    audio: None = None
+
+
+class Function(Body):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedSchema(Body):
+    name: str = ""
+    description: str = ""
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = True
+    """A schema is enforced either way."""
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Body):
+    """Exactly one of these."""
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Many[str] | None = None
+    grammar: str | None = None
+    """In llguidance's dialect of Lark."""
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class ForModel(Body):
+    model: str = ""
+    """Empty means the only one."""
+    user: str = ""
+    """Has no effect."""
+
+
+class Chat(Body):
+    messages: Many[Message] = []
+    tools: Many[Tool] = []
+    reasoning_effort: str = ""
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    """If given, it must be the opposite of `continue_final_message`."""
+
+
+class Sampling(Body):
+    """An unset field takes the value in the model's generation_config.json."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+
+
+class Generation(Sampling, ForModel):
+    n: int = 1
+    min_tokens: int = 0
+    stop: str | Many[str] = []
+    stop_token_ids: Many[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+    """Only requests with equal salts share cached prefixes."""
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class ChatCompletion(Generation, Chat):
+    messages: Many[Message]
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    """The older name of `max_completion_tokens`. Both default to the room in the context."""
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = 0
+    modalities: Many[Literal["text"]] = []
+    store: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    metadata: dict[str, str] = {}
+    """Has no effect."""
+    prompt_cache_key: str = ""
+    """Has no effect: every prefix is cached."""
+    safety_identifier: str = ""
+    """Has no effect."""
+
+
+class Completion(Generation):
+    prompt: Prompts
+    suffix: str = ""
+    max_tokens: int = 16
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: Literal[1] = 1
+    add_special_tokens: bool = True
+
+
+class Embeddings(ForModel):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool = False
+    """Cut an input that is longer than the context, instead of refusing it."""
+    normalize: bool | None = None
+    cache_salt: str = ""
+
+
+class Document(Body):
+    text: str
+
+
+class Rerank(ForModel):
+    query: str
+    documents: Many[str | Document]
+    top_n: int | None = None
+    return_documents: bool = True
+    truncate: bool = False
+    """Cut a pair that is longer than the context, instead of refusing it."""
+
+
+class Tokenize(Chat, ForModel):
+    """Either a prompt or messages."""
+
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class Detokenize(ForModel):
+    tokens: Many[int]
+    skip_special_tokens: bool = True

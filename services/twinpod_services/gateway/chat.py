@@ -1,0 +1,78 @@
+"""/v1/chat/completions"""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from twinpod_services.gateway import bodies, envelope
+from twinpod_services.gateway.envelope import Events, Json, Pieces
+from twinpod_services.gateway.to_calls import chat_call
+from twinpod_services.tokenizer_pod.calls import Part, ScoredToken
+from twinpod_services.tokenizer_pod.generation import generate
+from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_tokenizers.replies.reader import CallDelta, Findings
+
+
+async def complete_chat(model: ServedModel, body: bodies.ChatCompletion) -> Json | Events:
+    """Answer a chat, with tools and structured output."""
+    parts = generate(model, chat_call(body), pacer=None)
+    if body.stream:
+        head = envelope.heading("chatcmpl", "chat.completion.chunk", model.name)
+        return envelope.streamed(head, _deltas(parts), body.stream_options)
+    head = envelope.heading("chatcmpl", "chat.completion", model.name)
+    return await envelope.whole(head, _messages(parts))
+
+
+async def _messages(parts: AsyncGenerator[Part, None]) -> Pieces:
+    async with aclosing(parts):
+        async for part in parts:
+            content = None if part.findings.calls else ""
+            message = {"role": "assistant", "content": content, **_news(part.findings)}
+            for call in message.get("tool_calls", ()):
+                del call["index"]
+            yield _choice(part, "message", message)
+            if part.summary:
+                yield part.summary
+
+
+async def _deltas(parts: AsyncGenerator[Part, None]) -> Pieces:
+    begun = set()
+    async with aclosing(parts):
+        async for part in parts:
+            if part.index not in begun:
+                begun.add(part.index)
+                opening = Part(part.index, Findings(""))
+                yield _choice(opening, "delta", {"role": "assistant", "content": ""})
+            if (news := _news(part.findings)) or part.logprobs or part.finish:
+                yield _choice(part, "delta", news)
+            if part.summary:
+                yield part.summary
+
+
+def _choice(part: Part, key: str, message: Json) -> Json:
+    entries = [
+        {**_token(token), "top_logprobs": [_token(other) for other in token.alternatives]}
+        for token in part.logprobs
+    ]
+    logprobs = {"content": entries} if entries else None
+    return {"index": part.index, key: message, "logprobs": logprobs, "finish_reason": part.finish}
+
+
+def _news(found: Findings) -> Json:
+    news: Json = {"content": found.text} if found.text else {}
+    if found.reasoning:  # Clients know it by either name.
+        news["reasoning"] = news["reasoning_content"] = found.reasoning
+    if found.calls:
+        news["tool_calls"] = [_call(call) for call in found.calls]
+    return news
+
+
+def _call(call: CallDelta) -> Json:
+    if not call.id:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+def _token(token: ScoredToken) -> Json:
+    text = envelope.token_text(token.data)
+    return {"token": text, "logprob": token.logprob, "bytes": list(token.data)}

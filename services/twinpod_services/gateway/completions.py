@@ -1,0 +1,123 @@
+"""/v1/completions"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from twinpod_services.gateway import bodies, envelope
+from twinpod_services.gateway.envelope import Events, Json, Pieces, token_text
+from twinpod_services.gateway.to_calls import completion_calls
+from twinpod_services.tokenizer_pod.calls import GenerateCall, Part, ScoredToken, Summary
+from twinpod_services.tokenizer_pod.generation import generate
+from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tokenization import detokenize
+from twinpod_tokenizers.detokenizer import Detokenizer
+from twinpod_tokenizers.prompts import TextPrompt, TokensPrompt
+from twinpod_tokenizers.vocabulary import Vocabulary
+
+
+async def complete(model: ServedModel, body: bodies.Completion) -> Json | Events:
+    """Continue one or more prompts, of text or of ids."""
+    calls = completion_calls(body)
+    streams = [_pieces(model, call, body, number * body.n) for number, call in enumerate(calls)]
+    pieces = streams[0] if len(streams) == 1 else _merged(streams)
+    head = envelope.heading("cmpl", "text_completion", model.name)
+    if body.stream:
+        return envelope.streamed(head, pieces, body.stream_options)
+    return await envelope.whole(head, pieces)
+
+
+async def _pieces(
+    model: ServedModel, call: GenerateCall, body: bodies.Completion, first_index: int
+) -> Pieces:
+    drafts: dict[int, _Draft] = {}
+    echo = None if body.echo else ""
+    async with aclosing(generate(model, call, pacer=None)) as parts:
+        async for part in parts:
+            if echo is None:  # By now the prompt is known to be valid.
+                echo = await _prompt_text(model, call)
+            if part.index not in drafts:
+                drafts[part.index] = _Draft(call, model.tokenizer.vocabulary, echo)
+            draft = drafts[part.index]
+            draft.add(part)
+            if part.finish or (body.stream and draft.has_news):
+                yield {
+                    "index": first_index + part.index,
+                    **draft.take(),
+                    "finish_reason": part.finish,
+                }
+            if part.summary:
+                yield part.summary
+
+
+async def _prompt_text(model: ServedModel, call: GenerateCall) -> str:
+    if isinstance(call.prompt, TokensPrompt):
+        skip = call.skip_special_tokens
+        return await detokenize(model, call.prompt.ids, skip_special_tokens=skip)
+    assert isinstance(call.prompt, TextPrompt)
+    return call.prompt.text
+
+
+class _Draft:
+    """What one choice has not sent yet. Offsets count the characters of the choice's whole text."""
+
+    def __init__(self, call: GenerateCall, vocabulary: Vocabulary, echo: str) -> None:
+        self._scored = call.logprobs is not None
+        self._text = echo
+        self._columns: defaultdict[str, list[object]] = defaultdict(list)
+        self._detokenizer = Detokenizer(vocabulary, skip_special_tokens=call.skip_special_tokens)
+        self._prompt_offset, self._reply_offset = 0, len(echo)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._text or self._columns)
+
+    def add(self, part: Part) -> None:
+        self._text += part.findings.text
+        self._prompt_offset = self._add_tokens(part.prompt_logprobs, self._prompt_offset)
+        self._reply_offset = self._add_tokens(part.logprobs, self._reply_offset)
+
+    def take(self) -> Json:
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        logprobs = {name: self._columns[name] for name in names} if self._scored else None
+        text, self._text, self._columns = self._text, "", defaultdict(list)
+        return {"text": text, "logprobs": logprobs}
+
+    def _add_tokens(self, tokens: Sequence[ScoredToken], offset: int) -> int:
+        for token in tokens:
+            # OpenAI lists the chosen token among the alternatives, wherever there are any.
+            listed = [*token.alternatives, token] if token.alternatives else []
+            top = {token_text(each.data): each.logprob for each in listed}
+            self._columns["tokens"].append(token_text(token.data))
+            self._columns["token_logprobs"].append(token.logprob)
+            self._columns["top_logprobs"].append(None if token.logprob is None else top)
+            self._columns["text_offset"].append(offset)
+            offset += len(self._detokenizer.push((token.id,)))
+        return offset
+
+
+async def _merged(streams: Sequence[Pieces]) -> Pieces:
+    """Pieces as they come. A failure in one stream ends them all."""
+    arrivals: asyncio.Queue[Json | Summary | Exception | None] = asyncio.Queue(maxsize=1)
+
+    async def forward(stream: Pieces) -> None:
+        try:
+            async with aclosing(stream):
+                async for piece in stream:
+                    await arrivals.put(piece)
+        except Exception as error:
+            await arrivals.put(error)
+        else:
+            await arrivals.put(None)
+
+    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
+    try:
+        for _ in tasks:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,89 @@
+"""The routes that answer once: embeddings, reranking and tokenizing."""
+
+import base64
+from collections.abc import Sequence
+
+import numpy as np
+
+from twinpod_services.errors import invalid
+from twinpod_services.gateway import bodies, to_calls
+from twinpod_services.gateway.envelope import Json
+from twinpod_services.tokenizer_pod import embedding, reranking, tokenization
+from twinpod_services.tokenizer_pod.calls import EmbedCall, RerankCall, Summary
+from twinpod_services.tokenizer_pod.offloading import run_sized
+from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_tokenizers.prompts import Prompt, TextPrompt
+
+
+async def embed(model: ServedModel, body: bodies.Embeddings) -> Json:
+    """Give a vector for each input."""
+    call = EmbedCall(
+        inputs=to_calls.prompts(body.input, "input"),
+        **body.model_dump(include={"dimensions", "truncate", "normalize", "cache_salt"}),
+    )
+    result = await embedding.embed(model, call)
+    write = _as_base64 if body.encoding_format == "base64" else list
+    vectors = await run_sized(
+        sum(map(len, result.vectors)) // 4, lambda: [write(vector) for vector in result.vectors]
+    )
+    data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
+    return {"object": "list", "model": model.name, "data": data, "usage": _usage(result.summary)}
+
+
+async def rerank(model: ServedModel, body: bodies.Rerank) -> Json:
+    """Rank documents for a query, best first."""
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    call = RerankCall(query=body.query, documents=texts, top_n=body.top_n, truncate=body.truncate)
+    ranking = await reranking.rerank(model, call)
+    results = [
+        {"index": index, "relevance_score": score}
+        | ({"document": {"text": texts[index]}} if body.return_documents else {})
+        for index, score in ranking.scores
+    ]
+    return {
+        "id": f"rerank-{ranking.summary.request_id}",
+        "model": model.name,
+        "results": results,
+        "usage": _usage(ranking.summary),
+    }
+
+
+async def tokenize(model: ServedModel, body: bodies.Tokenize) -> Json:
+    """Give the ids of a prompt or a chat."""
+    prompt: Prompt
+    if body.prompt is None:
+        prompt = to_calls.chat_prompt(body)
+    elif of_chat := body.model_fields_set & bodies.Chat.model_fields.keys():
+        raise invalid(min(of_chat), "cannot stand beside prompt")
+    else:
+        prompt = TextPrompt(body.prompt, body.add_special_tokens)
+    ids = await tokenization.tokenize(model.tokenizer, prompt)
+    return {"count": len(ids), "max_model_len": _context_length(model), "tokens": ids}
+
+
+async def detokenize(model: ServedModel, body: bodies.Detokenize) -> Json:
+    """Give the text of ids."""
+    skip = body.skip_special_tokens
+    return {"prompt": await tokenization.detokenize(model, body.tokens, skip_special_tokens=skip)}
+
+
+def describe(model: ServedModel) -> Json:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "twinpod",
+        "max_model_len": _context_length(model),
+    }
+
+
+def _context_length(model: ServedModel) -> int | None:
+    return model.capabilities().context_length if model.links else None
+
+
+def _as_base64(vector: Sequence[float]) -> str:
+    return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+
+
+def _usage(summary: Summary) -> Json:
+    return dict.fromkeys(["prompt_tokens", "total_tokens"], summary.prompt_token_count)

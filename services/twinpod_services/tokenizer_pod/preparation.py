@@ -1,0 +1,100 @@
+"""Turns a Generate call into what the engine is asked: ids, a grammar, and every default."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from twinpod_engine.report import Capabilities
+from twinpod_engine.submission import Generation, Sampling, Submission
+from twinpod_engine.validation import validate
+from twinpod_services.errors import invalid
+from twinpod_services.tokenizer_pod.calls import GenerateCall, ToolMode
+from twinpod_services.tokenizer_pod.link import new_submission_id
+from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tokenization import blaming, encode_for_context
+from twinpod_tokenizers.prompts import ChatPrompt, TextPrompt, Tool
+from twinpod_tokenizers.replies.formats import reply_grammar
+from twinpod_tokenizers.replies.parsing import ReplyShape, ends_in_open_reasoning
+
+_BANNED = -100.0
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    submissions: Sequence[Submission]  # one for each choice
+    shape: ReplyShape
+
+
+def prepare(model: ServedModel, call: GenerateCall, capabilities: Capabilities) -> Prepared:
+    with blaming("prompt"):
+        prompt = encode_for_context(model.tokenizer, call.prompt, capabilities.context_length)
+    shape = _reply_shape(model, call, prompt)
+    with blaming(""):
+        grammar = reply_grammar(shape, call.format, must_call=call.tool_choice.demands_a_call)
+
+    room = capabilities.context_length - len(prompt)
+    stop_ids = set(call.stop_token_ids)
+    if not call.ignore_eos:
+        stop_ids.update(id for id in model.eos_ids if id < capabilities.vocabulary_size)
+    task = Generation(
+        max_tokens=room if call.max_tokens is None else call.max_tokens,
+        min_tokens=call.min_tokens,
+        stop_ids=frozenset(stop_ids),
+        sampling=_sampling(model, call),
+        grammar=grammar,
+        logprobs=call.logprobs,
+        prompt_logprobs=call.prompt_logprobs,
+    )
+    submissions = [
+        Submission(
+            id=new_submission_id(),
+            prompt=prompt,
+            task=replace(task, choice=index),
+            cache_salt=call.cache_salt,
+        )
+        for index in range(call.n)
+    ]
+    with blaming("prompt"):
+        validate(submissions[0], capabilities)  # The others differ only in their choice.
+    return Prepared(submissions, shape)
+
+
+def _reply_shape(model: ServedModel, call: GenerateCall, prompt: Sequence[int]) -> ReplyShape:
+    vocabulary, tools = model.tokenizer.vocabulary, _callable_tools(call)
+    if tools and model.tool_parser is None:
+        reason = "the model writes calls in no known format; see --tool-call-parser"
+        raise invalid("prompt.chat.tools", reason)
+    markers = model.tokenizer.reasoning_markers if isinstance(call.prompt, ChatPrompt) else None
+    is_open = markers is not None and ends_in_open_reasoning(vocabulary, prompt, markers[0])
+    return ReplyShape(
+        vocabulary=vocabulary,
+        reasoning_markers=markers,
+        starts_in_reasoning=is_open,
+        tool_parser=model.tool_parser if tools else None,
+        tools=tools,
+        parallel_calls=call.tool_choice.parallel and not call.tool_choice.name,
+    )
+
+
+def _callable_tools(call: GenerateCall) -> Sequence[Tool]:
+    choice = call.tool_choice
+    if choice.mode is ToolMode.NONE:
+        if choice.name:
+            raise invalid("tool_choice.name", "names a tool, where the mode forbids calls")
+        return ()
+    tools = [tool for tool in call.tools if choice.name in ("", tool.name)]
+    if choice.name and not tools:
+        raise invalid("tool_choice.name", "is not that of any of the chat's tools")
+    if choice.demands_a_call and not tools:
+        raise invalid("tool_choice", "demands a call, but the prompt has no tools")
+    return tools
+
+
+def _sampling(model: ServedModel, call: GenerateCall) -> Sampling:
+    settings = {"seed": random.getrandbits(63), **call.sampling}
+    if call.tools and call.tool_choice.mode is ToolMode.NONE and model.tool_parser:
+        # The tools stay in the prompt, whose cached pages are then still of use.
+        match model.tokenizer.encode(TextPrompt(model.tool_parser.opener, False)):
+            case [opener]:
+                settings["logit_bias"] = {**settings.get("logit_bias", {}), opener: _BANNED}
+    return replace(model.default_sampling, **settings)

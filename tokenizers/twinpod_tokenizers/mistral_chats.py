@@ -1,0 +1,71 @@
+"""A chat as mistral_common's request."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from mistral_common.protocol.instruct import messages, tool_calls
+from mistral_common.protocol.instruct.chunk import ContentChunk, TextChunk, ThinkChunk
+from mistral_common.protocol.instruct.request import ChatCompletionRequest, ReasoningEffort
+
+from twinpod_tokenizers.call_ids import as_mistral_id
+from twinpod_tokenizers.errors import InvalidPromptError
+from twinpod_tokenizers.prompts import ChatPrompt, Message, Role, TextPart, Tool, ToolCall
+
+
+def mistral_request(chat: ChatPrompt, takes_reasoning: bool) -> ChatCompletionRequest[Any]:
+    if json.loads(chat.template_arguments or "{}"):
+        raise InvalidPromptError("chat.template_arguments", "a Mistral tokenizer has no template")
+    efforts = [effort.value for effort in ReasoningEffort]
+    if chat.reasoning_effort not in ("", *efforts):
+        raise InvalidPromptError("chat.reasoning_effort", f"must be one of {', '.join(efforts)}")
+
+    open_index = len(chat.messages) - 1 if chat.continue_final_message else None
+    names = chat.names_by_call()
+    return ChatCompletionRequest(
+        model="twinpod",  # Serving mode insists on a name, and does not use it.
+        messages=[
+            _message(message, names, takes_reasoning, left_open=index == open_index)
+            for index, message in enumerate(chat.messages)
+        ],
+        tools=[_tool(tool) for tool in chat.tools] or None,
+        reasoning_effort=ReasoningEffort(chat.reasoning_effort) if chat.reasoning_effort else None,
+    )
+
+
+def _message(
+    message: Message, names: Mapping[str, str], takes_reasoning: bool, left_open: bool
+) -> messages.ChatMessage:
+    chunks: list[ContentChunk] = [
+        TextChunk(text=part.text) if isinstance(part, TextPart) else ThinkChunk(thinking=part.text)
+        for part in message.content
+        if takes_reasoning or isinstance(part, TextPart)
+    ]
+    match message.role:
+        case Role.SYSTEM | Role.DEVELOPER:
+            return messages.SystemMessage(content=chunks or "")
+        case Role.USER:
+            return messages.UserMessage(content=chunks or "")
+        case Role.ASSISTANT:
+            calls = [_call(call) for call in message.tool_calls] or None
+            return messages.AssistantMessage(
+                content=chunks or "", tool_calls=calls, prefix=left_open
+            )
+        case Role.TOOL:
+            return messages.ToolMessage(
+                content=chunks or "",
+                tool_call_id=as_mistral_id(message.tool_call_id),
+                name=names.get(message.tool_call_id),
+            )
+
+
+def _call(call: ToolCall) -> tool_calls.ToolCall:
+    function = tool_calls.FunctionCall(name=call.name, arguments=call.arguments or "{}")
+    return tool_calls.ToolCall(id=as_mistral_id(call.id), function=function)
+
+
+def _tool(tool: Tool) -> tool_calls.Tool:
+    function = tool_calls.Function(
+        name=tool.name, description=tool.description, parameters=tool.schema()
+    )
+    return tool_calls.Tool(function=function)

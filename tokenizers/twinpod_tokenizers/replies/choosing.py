@@ -1,0 +1,49 @@
+"""Picks a model's tool parser, from a plug-in's and the built-in ones."""
+
+import inspect
+import runpy
+from pathlib import Path
+
+from twinpod_tokenizers.errors import PluginError, one_line
+from twinpod_tokenizers.replies.options import ToolParserOptions
+from twinpod_tokenizers.replies.tool_formats import BUILT_IN
+from twinpod_tokenizers.replies.tool_parser import ToolParser
+from twinpod_tokenizers.tokenizer import Tokenizer
+
+_PLUGIN_MODULE = "twinpod_tool_parser_plugin"
+
+
+def choose_tool_parser(options: ToolParserOptions, tokenizer: Tokenizer) -> ToolParser | None:
+    named = options.tool_call_parser is not None
+    return next((p for p in _candidates(options) if named or p.fits(tokenizer)), None)
+
+
+def check_tool_parsers(options: ToolParserOptions) -> None:
+    """Raise any PluginError now, before there is a model to choose for."""
+    _candidates(options)
+
+
+def _candidates(options: ToolParserOptions) -> list[ToolParser]:
+    path, wanted = options.tool_parser_plugin, options.tool_call_parser
+    parsers = [*(_load_plugin(path) if path else ()), *BUILT_IN]
+    if chosen := [parser for parser in parsers if wanted in (None, parser.name)]:
+        return chosen
+    names = ", ".join(parser.name for parser in parsers)
+    raise PluginError(f"--tool-call-parser is {wanted!r}; it must be one of {names}")
+
+
+def _load_plugin(path: Path) -> list[ToolParser]:
+    try:
+        defined = runpy.run_path(str(path), run_name=_PLUGIN_MODULE).values()
+        classes = [c for c in defined if inspect.isclass(c) and c.__module__ == _PLUGIN_MODULE]
+        parsers = [each() for each in classes if issubclass(each, ToolParser)]
+        for parser in parsers:
+            if not (parser.name and all(len(marker) > 1 for marker in parser.markers)):
+                raise ValueError("a parser needs a name, and markers of two characters or more")
+    except Exception as error:  # a plug-in is a program, and can fail in any way
+        raise PluginError(
+            f"cannot load the tool parser in {path}: {type(error).__name__}: {one_line(error)}"
+        ) from error
+    if not parsers:
+        raise PluginError(f"{path} defines no subclass of ToolParser")
+    return parsers

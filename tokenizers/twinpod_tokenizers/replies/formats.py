@@ -1,0 +1,87 @@
+"""What a caller can demand of a reply, and the grammar that holds the model to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llguidance import regex_to_lark
+
+from twinpod_tokenizers.errors import InvalidPromptError
+from twinpod_tokenizers.json_text import parse_object
+from twinpod_tokenizers.replies.lark import Lark
+from twinpod_tokenizers.replies.parsing import ReplyShape
+
+
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    texts: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class LarkGrammar:
+    source: str
+
+
+OutputFormat = JsonSchema | Regex | OneOf | LarkGrammar
+ANY_JSON_OBJECT = JsonSchema('{"type": "object"}')
+
+
+def reply_grammar(shape: ReplyShape, answer: OutputFormat | None, must_call: bool) -> str | None:
+    """None leaves the reply free. Reasoning is always free. Errors name a request's field."""
+    if answer is None and not must_call and not any(tool.strict for tool in shape.tools):
+        return None
+    if isinstance(answer, LarkGrammar) and not shape.tools and not shape.reasoning_markers:
+        return answer.source  # so that an error's line number is the caller's
+
+    lark = Lark(shape.vocabulary)
+    body = None if answer is None or must_call else _answer(lark, answer)
+    if shape.tools:
+        body = _with_calls(lark, shape, body, must_call)
+    if not shape.reasoning_markers:
+        return lark.grammar(f"{body}")
+    opener, closer = shape.reasoning_markers
+    reasoning = rf"{lark.anything_then(closer)} /\n{{1,2}}/?"
+    if not shape.starts_in_reasoning:
+        reasoning = f"({lark.marker(opener)} {reasoning})?"
+    return lark.grammar(f"{reasoning} ({body})")
+
+
+def _answer(lark: Lark, answer: OutputFormat) -> str:
+    match answer:
+        case JsonSchema(source):
+            return lark.json(parse_object("format.json_schema", source))
+        case Regex(source):
+            return f"/{regex_to_lark(source, 'dw')}/" if source else '""'
+        case OneOf(texts):
+            if not texts:
+                raise InvalidPromptError("format.one_of", "needs at least one text")
+            return lark.terminal(" | ".join(map(lark.text, texts)))
+        case LarkGrammar(source):
+            return lark.rule(f"%lark {{\n{source}\n}}")
+
+
+def _with_calls(lark: Lark, shape: ReplyShape, answer: str | None, must_call: bool) -> str:
+    parser = shape.tool_parser
+    assert parser is not None
+    tools = [
+        tool if must_call or tool.strict else replace(tool, parameters=ANY_JSON_OBJECT.source)
+        for tool in shape.tools
+    ]
+    calls = parser.grammar(lark, tools, shape.parallel_calls)
+    if calls is None:
+        reason = f"the tool parser {parser.name} has no grammar, so it cannot enforce calls"
+        raise InvalidPromptError("tool_choice", reason)
+    if must_call:
+        return parser.calls_alone(lark, calls)
+    if answer is None:
+        return parser.text_or_calls(lark, calls)
+    return f"{answer} | {parser.calls_alone(lark, calls)}"

@@ -1,0 +1,58 @@
+"""Writes a grammar in llguidance's dialect of Lark."""
+
+import json
+from typing import Any
+
+from twinpod_tokenizers.prompts import Tool
+from twinpod_tokenizers.vocabulary import Vocabulary
+
+ANY_TEXT = r"/(?s:.*)/"
+# Left unbounded, white space is where a model that has lost its way spends all its tokens.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,32}"}
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+
+
+class Lark:
+    """Each method gives an expression. Those that need a rule add it to the grammar."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._special_tokens = vocabulary.special_tokens
+        self._rules: list[str] = []
+
+    def text(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    def marker(self, marker: str) -> str:
+        """A control token if the vocabulary has it as one, and otherwise its text."""
+        id = self._special_tokens.get(marker)
+        return self.text(marker) if id is None else f"<[{id}]>"
+
+    def anything_then(self, marker: str) -> str:
+        if marker in self._special_tokens:
+            return f"{ANY_TEXT} {self.marker(marker)}"
+        return self.rule(f"{ANY_TEXT} {self.text(marker)}", "[lazy]")
+
+    def json(self, schema: dict[str, Any], **options: bool) -> str:
+        given = schema.get("x-guidance")
+        merged = _JSON_OPTIONS | options | (given if isinstance(given, dict) else {})
+        return self.rule("%json " + json.dumps(schema | {"x-guidance": merged}, ensure_ascii=False))
+
+    def arguments(self, tool: Tool) -> str:
+        """Unless the tool is strict, keywords that cannot be enforced are passed over."""
+        schema = {"type": "object", **(tool.schema() if tool.parameters else _NO_ARGUMENTS)}
+        return self.json(schema, lenient=not tool.strict, coerce_one_of=not tool.strict)
+
+    def rule(self, expression: str, attributes: str = "") -> str:
+        """Name an expression, so that using it twice does not compile it twice."""
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
+
+    def terminal(self, expression: str) -> str:
+        """The lexer takes thousands of alternatives, where the parser would give up."""
+        name = f"TERMINAL{len(self._rules)}"
+        self._rules.append(f"{name}: {expression}")
+        return name
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])

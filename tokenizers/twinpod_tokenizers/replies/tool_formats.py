@@ -1,0 +1,119 @@
+"""The tool-call formats that are built in."""
+
+from collections.abc import Sequence
+
+from twinpod_tokenizers.call_ids import CALL_ID_PATTERN
+from twinpod_tokenizers.prompts import Tool
+from twinpod_tokenizers.replies.lark import Lark
+from twinpod_tokenizers.replies.reader import Reader, Reading
+from twinpod_tokenizers.replies.tool_parser import TaggedJson, ToolParser, json_call, read_json_call
+from twinpod_tokenizers.tokenizer import Tokenizer
+
+
+class MistralNamed(ToolParser):
+    """From version 11: `[TOOL_CALLS]name[ARGS]{...}` for each call. Version 11 also has an id."""
+
+    name = "mistral"
+    opener = "[TOOL_CALLS]"
+    other_markers = ("[CALL_ID]", "[ARGS]")
+
+    def fits(self, tokenizer: Tokenizer) -> bool:
+        return tokenizer.writes("[TOOL_CALLS]") and tokenizer.writes("[ARGS]")
+
+    def read_calls(self, reader: Reader) -> Reading[None]:
+        letters: list[str] = []
+        yield from reader.read_until(self.markers, letters.append)
+        if reader.next == "[CALL_ID]":
+            yield
+            yield from reader.read_until(self.markers, lambda _: None)
+        if reader.next == "[ARGS]" and (name := "".join(letters).strip()):
+            reader.begin_call(name)
+            yield
+            yield from reader.skip_spaces()
+            yield from reader.read_json(reader.add_arguments)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        between = f"({lark.marker('[CALL_ID]')} /{CALL_ID_PATTERN}/)? {lark.marker('[ARGS]')}"
+        calls = (f"{lark.text(tool.name)} {between} {lark.arguments(tool)}" for tool in tools)
+        call = lark.rule(" | ".join(calls))
+        return f"{call} ({lark.marker(self.opener)} {call})*" if parallel else call
+
+
+class MistralList(ToolParser):
+    """Versions 2 to 7: `[TOOL_CALLS]`, then a JSON list of calls."""
+
+    name = "mistral_json"
+    opener = "[TOOL_CALLS]"
+
+    def fits(self, tokenizer: Tokenizer) -> bool:
+        return tokenizer.writes(self.opener)
+
+    def read_calls(self, reader: Reader) -> Reading[None]:
+        yield from reader.skip_spaces()
+        if reader.next == "[":
+            yield
+            yield from _read_separated_calls(reader, ",", only_offered=False)
+            if reader.next == "]":
+                yield
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        call = lark.rule(f'{json_call(lark, tools)} /(, "id": "{CALL_ID_PATTERN}")?\\}}/')
+        more = f'(", " {call})*' if parallel else ""
+        return f'/ ?\\[/ {call} {more} "]"'
+
+
+class Hermes(TaggedJson):
+    """Also Qwen's, but for the models that write their calls in XML."""
+
+    name = "hermes"
+    opener = "<tool_call>"
+    closer = "</tool_call>"
+
+    def fits(self, tokenizer: Tokenizer) -> bool:
+        in_xml = tokenizer.writes("<function=") or tokenizer.writes("<arg_key>")
+        return tokenizer.writes(self.opener) and not in_xml
+
+
+class Llama3(ToolParser):
+    """The whole answer is `{"name": ..., "parameters": ...}`, or several with semicolons."""
+
+    name = "llama3_json"
+    opener = "<|python_tag|>"  # which is optional
+
+    def fits(self, tokenizer: Tokenizer) -> bool:
+        return tokenizer.writes("<|start_header_id|>") and tokenizer.writes("ipython")
+
+    def read(self, reader: Reader) -> Reading[None]:
+        if reader.next != self.opener:
+            reader.keep()
+            yield from self.read_calls(reader)
+            reader.give_back()
+        yield from super().read(reader)
+
+    def read_calls(self, reader: Reader) -> Reading[None]:
+        # With no marker to go by, only a tool's name tells a call from an answer in JSON.
+        yield from _read_separated_calls(reader, ";", only_offered=True)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        call = lark.rule(f'{json_call(lark, tools, "parameters")} "}}"')
+        return f'{call} ("; " {call})*' if parallel else call
+
+    def calls_alone(self, lark: Lark, calls: str) -> str:
+        return f"{lark.marker(self.opener)}? {calls}"
+
+    def text_or_calls(self, lark: Lark, calls: str) -> str:
+        return rf"/\s*[^{{\s](?s:.*)/ | {self.calls_alone(lark, calls)}"
+
+
+BUILT_IN = (MistralNamed(), MistralList(), Hermes(), Llama3())
+
+
+def _read_separated_calls(reader: Reader, separator: str, only_offered: bool) -> Reading[None]:
+    yield from reader.skip_spaces()
+    while (yield from read_json_call(reader, only_offered)):
+        yield from reader.skip_spaces()
+        if reader.next != separator:
+            return
+        yield
+        yield from reader.skip_spaces()
+        reader.keep()
