@@ -45,5 +45,10 @@ def e5_folder():
 
 
 @pytest.fixture(scope="session")
+def cross_encoder_folder():
+    return download("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
 def tekken_file():
     return Path(str(files("mistral_common") / "data/tekken_240911.json"))

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.services.pods import start, start_scripted_engine
+from tests.tokenizers.tool_samples import HERMES_TEMPLATE
 
 
 @pytest.fixture(scope="package")
@@ -41,6 +42,16 @@ def echo_pod(echo_engine):
     with start("tokenizer", "--engine", echo_engine.address) as pod:
         yield pod
         assert "Traceback" not in pod.output + echo_engine.output
+
+
+@pytest.fixture(scope="package")
+def smollm_with_tools(smollm_folder):
+    """The real model, under a template that has tools. It makes calls only when it is made to."""
+    flags = ["--device=cpu", "--cpu-kv-cache-gb=0.5", "--max-num-batched-tokens=128"]
+    flags += ["--served-model-name=smollm", "--chat-template", HERMES_TEMPLATE]
+    with start("serve", smollm_folder, *flags) as server:
+        yield server
+        assert "Traceback" not in server.output
 
 
 @pytest.fixture

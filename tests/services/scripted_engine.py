@@ -4,7 +4,8 @@
 
 A request's salt can script it further. With "hold" it yields nothing until it is cancelled, with
 "slow" each step takes 20 ms, with "burst" it yields four tokens a step, and with "crash" the next
-step raises. Half of every prompt counts as cached, and the times are always 1, 2 and 300 seconds.
+step raises. With "say 5 6 2" it repeats those ids instead. Half of every prompt counts as cached,
+and the times are always 1, 2 and 300 seconds.
 """
 
 import json
@@ -80,6 +81,8 @@ class ScriptedEngine:
             size = task.dimensions or self.capabilities.embedding_size
             self.end(submission.id, Outcome.EMBEDDED, vector[:size])
             return []
+        if submission.cache_salt.startswith("say "):
+            prompt = [int(id) for id in submission.cache_salt.split()[1:]]
         start = len(reply)
         for _ in range(min(4 if submission.cache_salt == "burst" else 1, task.max_tokens - start)):
             reply.append(prompt[(len(reply) + task.choice) % len(prompt)])

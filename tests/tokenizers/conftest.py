@@ -13,6 +13,7 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from tests.tokenizers.samples import LLAMA_TEMPLATE, SENTENCEPIECE_FILES
+from tests.tokenizers.tool_samples import TOOL_FAMILIES
 from twinpod_tokenizers.bundle import Bundle
 from twinpod_tokenizers.loading import load_tokenizer
 
@@ -40,7 +41,8 @@ def write_later_tekken(folder, tekken, version):
         ],
     }
     if version == "v15":
-        later["model_settings_builder"] = {}
+        efforts = {"values": ["none", "high"], "accepts_none": True, "default": "none"}
+        later["model_settings_builder"] = {"reasoning_effort": efforts}
     write_json(folder / "tekken.json", later)
 
 
@@ -64,6 +66,15 @@ def write_llama(folder, name):
         write_json(folder / "config.json", {"model_type": "mistral"})
 
 
+def write_tool_family(folder, smollm_folder, template, ordinary, special):
+    """SmolLM2's vocabulary, with another family's markers and a template of its kind."""
+    tokenizer = AutoTokenizer.from_pretrained(smollm_folder)
+    tokenizer.add_tokens(ordinary)
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+
+
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory, smollm_folder, minilm_folder, e5_folder, tekken_file):
     published = {"smollm": smollm_folder, "minilm": minilm_folder, "e5": e5_folder}
@@ -82,6 +93,8 @@ def folder_of(tmp_path_factory, smollm_folder, minilm_folder, e5_folder, tekken_
             shutil.copy(tekken_file, folder / "tekken.json")
         elif name.startswith("tekken-"):
             write_later_tekken(folder, short_tekken(), name.removeprefix("tekken-"))
+        elif name in TOOL_FAMILIES:
+            write_tool_family(folder, smollm_folder, *TOOL_FAMILIES[name])
         elif name in SENTENCEPIECE_FILES:
             shutil.copy(MISTRAL_DATA / SENTENCEPIECE_FILES[name], folder)
         else:

@@ -155,6 +155,7 @@ def _refusing(field: str) -> Iterator[None]:
         raise
     except (MistralCommonException, RecursionError) as error:
         raise InvalidPromptError(field, f"the format refuses it: {one_line(error)}") from error
-    except ValueError as error:
-        # tiktoken's regular expression gives up on a run of about a million spaces.
+    except (ValueError, RuntimeError) as error:
+        # tiktoken's regular expression gives up on a run of about a million spaces, and
+        # SentencePiece on half of a surrogate pair, which an escape in a call's JSON can spell.
         raise InvalidPromptError(field, f"it cannot be tokenized: {one_line(error)}") from error

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import aiohttp
 from tqdm import tqdm
@@ -34,7 +35,7 @@ def run_batch(source: Path, target: Path, url: str, concurrency: int) -> None:
 
 
 class _Run:
-    def __init__(self, url: str, results: Results, bar: "tqdm[object]") -> None:
+    def __init__(self, url: str, results: Results, bar: "tqdm[NoReturn]") -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._results = results
         self._bar = bar

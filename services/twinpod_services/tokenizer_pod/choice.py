@@ -89,7 +89,7 @@ class Choice:
         self._on_news(self)
 
     def next_part(self) -> Part:
-        """All that has come since the last part. But a prompt's logprobs go ahead, a few at once."""
+        """All that has come since the last part. A prompt's logprobs go ahead, a few at once."""
         if self._owes_prompt_logprobs:
             return self._part_of_prompt()
         token_ids = self.token_ids[self._sent_token_count :]

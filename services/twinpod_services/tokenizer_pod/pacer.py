@@ -59,8 +59,10 @@ class Mailbox(Generic[Item]):
         return item
 
     def _ask_for_turn(self) -> None:
-        if self._first or self._pacer is None:
+        if self._first:
             self._turn.set()  # A first token waits for no one.
+        elif self._pacer is None:
+            asyncio.get_running_loop().call_soon(self._turn.set)
         else:
             self._pacer.wake(self._turn)
         self._idle = self._first = False

@@ -20,7 +20,7 @@ class Lark:
         self._rules: list[str] = []
 
     def text(self, text: str) -> str:
-        return json.dumps(text, ensure_ascii=False)
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
     def marker(self, marker: str) -> str:
         """A control token if the vocabulary has it as one, and otherwise its text."""

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from tests.tokenizers.replies.replying import Joined, ids_of, shape_of, take_apart
+from twinpod_tokenizers.errors import PluginError
+from twinpod_tokenizers.replies.choosing import check_tool_parsers, choose_tool_parser
+from twinpod_tokenizers.replies.options import ToolParserOptions
+
+EXAMPLE = Path(__file__).parents[3] / "examples/tool_parser_plugin.py"
+IMPORT = "from twinpod_tokenizers.replies.tool_parser import TaggedJson, ToolParser\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("sentencepiece-v1", None),
+        ("sentencepiece-v2", "mistral_json"),
+        ("tekken-v7", "mistral_json"),
+        ("tekken-v11", "mistral"),
+        ("tekken-v15", "mistral"),
+        ("hermes-tokens", "hermes"),
+        ("llama3", "llama3_json"),
+        ("smollm", None),
+    ],
+)
+def test_the_parser_follows_from_the_model(name, expected, tokenizer_of):
+    parser = choose_tool_parser(ToolParserOptions(), tokenizer_of(name))
+    assert (parser and parser.name) == expected
+
+
+def test_a_name_overrules_the_model(tokenizer_of):
+    options = ToolParserOptions(tool_call_parser="hermes")
+    assert choose_tool_parser(options, tokenizer_of("tekken")).name == "hermes"
+    with pytest.raises(PluginError, match="one of mistral, mistral_json, hermes, llama3_json"):
+        check_tool_parsers(ToolParserOptions(tool_call_parser="qwen"))
+
+
+def test_the_example_plugin_comes_before_the_built_in_parsers(tokenizer_of):
+    tokenizer = tokenizer_of("hermes-text")
+    parser = choose_tool_parser(ToolParserOptions(tool_parser_plugin=EXAMPLE), tokenizer)
+    ids = ids_of(tokenizer, 'Well. <call>weather {"s": "</call>"}</call>')
+    found = take_apart(shape_of(tokenizer, tool_parser=parser), ids)
+    assert found == Joined("Well.", calls=[["weather", '{"s": "</call>"}']])
+
+
+@pytest.mark.parametrize(
+    ("source", "saying"),
+    [
+        (None, "FileNotFoundError"),
+        ("def (", "SyntaxError.*line 1"),
+        ("import gone", "No module named 'gone'"),
+        (IMPORT, "defines no subclass"),
+        (IMPORT + "class Mine(ToolParser): name = 'a'", "read_calls"),
+        (IMPORT + "class Mine(TaggedJson): name, opener = 'a', '<a>'", "closer"),
+    ],
+)
+def test_a_plugin_that_fails_to_load_says_why(source, saying, tmp_path):
+    if source is not None:
+        (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(PluginError, match=saying):
+        check_tool_parsers(ToolParserOptions(tool_parser_plugin=tmp_path / "mine.py"))

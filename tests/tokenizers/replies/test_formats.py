@@ -1,0 +1,141 @@
+"""Each grammar, under the engine's compiler: it takes what it should, and yields only that."""
+
+import json
+import random
+import re
+from dataclasses import replace
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests.tokenizers.replies.replying import ids_of, shape_of, take_apart, written_by_the_format
+from tests.tokenizers.tool_samples import TOOLS, WEATHER, WITH_TOOLS
+from twinpod_engine.grammars.compiler import Compiler, TokenBytes
+from twinpod_tokenizers.prompts import ReasoningPart, TextPart
+from twinpod_tokenizers.replies.formats import JsonSchema, LarkGrammar, OneOf, Regex, reply_grammar
+
+STRICT = [replace(TOOLS[0], strict=True), TOOLS[1]]
+GOOD, BAD = ("weather", {"city": "Zürich", "days": 2}), ("weather", {"city": "Rome"})
+
+
+@cache
+def compiler_of(tokenizer):
+    words = tokenizer.vocabulary
+    special = set(words.special_tokens.values())
+    known = TokenBytes(tokens=words.token_bytes, special_ids=special, eos_ids=[words.eos_id])
+    return Compiler(known, words.size)
+
+
+def takes(tokenizer, grammar, ids):
+    matcher = compiler_of(tokenizer).matcher(grammar, ())
+    return matcher.consume_tokens([*ids, tokenizer.vocabulary.eos_id])
+
+
+def random_replies(tokenizer, grammar, count=8):
+    rng = random.Random(0)
+    for _ in range(count):
+        matcher, ids = compiler_of(tokenizer).matcher(grammar, ()), []
+        while True:
+            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
+            assert not matcher.is_error()
+            if (id := int(rng.choice(allowed))) == tokenizer.vocabulary.eos_id:
+                break
+            matcher.consume_token(id)
+            ids.append(id)
+        yield ids
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_a_required_call_may_be_written_as_the_format_writes_it(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    many, one = (
+        reply_grammar(shape_of(tokenizer, parallel_calls=parallel), None, must_call=True)
+        for parallel in (True, False)
+    )
+    assert takes(tokenizer, one, written_by_the_format(tokenizer, [GOOD]))
+    assert not takes(tokenizer, many, written_by_the_format(tokenizer, [BAD]))
+    assert not takes(tokenizer, many, ids_of(tokenizer, "No."))
+    if name != "sentencepiece-v2":
+        two = written_by_the_format(tokenizer, [GOOD, ("weather_now", {})])
+        assert (takes(tokenizer, many, two), takes(tokenizer, one, two)) == (True, False)
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_whatever_a_required_call_allows_is_read_as_valid_calls(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    shape = shape_of(tokenizer, reasoning_markers=None)
+    for ids in random_replies(tokenizer, reply_grammar(shape, None, must_call=True)):
+        joined = take_apart(shape, ids)
+        assert (joined.text, bool(joined.calls)) == ("", True)
+        for tool, arguments in joined.parsed_calls:
+            schema = {"weather": WEATHER["parameters"], "weather_now": {"const": {}}}[tool]
+            jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize(
+    "name", ["tekken-v7", "tekken-v13", "hermes-text", "hermes-tokens", "hermes-special", "llama3"]
+)
+def test_a_strict_tool_binds_its_own_arguments_and_nothing_else(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    assert reply_grammar(shape_of(tokenizer), None, must_call=False) is None
+    grammar = reply_grammar(shape_of(tokenizer, tools=STRICT), None, must_call=False)
+    assert takes(tokenizer, grammar, ids_of(tokenizer, "No need: a < b.\n"))
+    for call, taken in ((GOOD, True), (BAD, False), (("weather_now", {"any": 1}), True)):
+        for content in ((), [TextPart("Let me look.")]):
+            ids = written_by_the_format(tokenizer, [call], content)
+            assert takes(tokenizer, grammar, ids) is taken
+
+
+@pytest.mark.parametrize("name", ["tekken-v13", "hermes-text", "hermes-tokens", "hermes-special"])
+def test_reasoning_is_free_before_a_formatted_answer_or_a_call(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    opener, closer = tokenizer.reasoning_markers
+    grammar = reply_grammar(shape_of(tokenizer), Regex(r"\d+"), must_call=False)
+    for text, taken in [
+        ("12", True),
+        (f"{opener}Is 1 < 2?\nYes.{closer}\n\n12", True),
+        (f"{opener}Hm.{closer}twelve", False),
+        (f"{opener}12", False),
+    ]:
+        assert takes(tokenizer, grammar, ids_of(tokenizer, text)) is taken
+    assert takes(
+        tokenizer, grammar, written_by_the_format(tokenizer, [GOOD], [ReasoningPart("Hm.")])
+    )
+
+    opened = shape_of(tokenizer, starts_in_reasoning=True, tools=())
+    grammar = reply_grammar(opened, LarkGrammar('%llguidance {}\nstart: "a"+ // }'), False)
+    assert takes(tokenizer, grammar, ids_of(tokenizer, f"Hm.{closer}aa"))
+
+
+@pytest.mark.parametrize("name", ["tekken", "sentencepiece-v3", "smollm", "llama"])
+@pytest.mark.parametrize(
+    ("answer", "pattern"),
+    [
+        (JsonSchema('{"const": "🦩"}'), '"🦩"'),
+        (
+            JsonSchema(
+                json.dumps(
+                    {
+                        "properties": {"b": {"const": 1}, "a": {"const": 2**70}},
+                        "type": "object",
+                        "required": ["a", "b"],
+                        "additionalProperties": False,
+                    }
+                )
+            ),
+            r'\{\s*"b"\s*:\s*1\s*,\s*"a"\s*:\s*[\d.e+]+\s*\}',
+        ),
+        (Regex(r"\d{2}/é\n[\"']"), "[0-9]{2}/é\n[\"']"),
+        (OneOf(['a "b"', "a", "\\\n", "", "\x7f\x00"]), 'a "b"|a|\\\\\n||\x7f\x00'),
+        (OneOf([f"n{number}" for number in range(5000)]), r"n\d{1,4}"),
+        (LarkGrammar('start: "(" start ")" | "x"'), r"\(*x\)*"),
+    ],
+    ids=["const", "order", "regex", "texts", "many texts", "lark"],
+)
+def test_every_reply_under_a_format_has_that_form(name, answer, pattern, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    shape = shape_of(tokenizer, tools=(), tool_parser=None)
+    for ids in random_replies(tokenizer, reply_grammar(shape, answer, must_call=False)):
+        assert re.fullmatch(pattern, take_apart(shape, ids).text)

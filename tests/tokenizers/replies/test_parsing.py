@@ -1,0 +1,158 @@
+import random
+
+import pytest
+
+from tests.tokenizers.replies.replying import (
+    Joined,
+    cut_anew,
+    ids_of,
+    shape_of,
+    take_apart,
+    written_by_the_format,
+)
+from tests.tokenizers.tool_samples import ARGUMENTS, WITH_TOOLS
+from twinpod_tokenizers.prompts import ReasoningPart, TextPart, TextPrompt
+from twinpod_tokenizers.replies.parsing import ReplyParser, ends_in_open_reasoning
+
+CALL = '{"name": "weather", "arguments": {"n": 1}}'
+FOUND = ["weather", '{"n": 1}']
+
+
+def assert_found_however_cut(shape, ids, check):
+    rng, whole = random.Random(0), take_apart(shape, ids, streamed=False)
+    check(whole)
+    for cut in [ids, *(cut_anew(shape.vocabulary, ids, rng) for _ in range(20))]:
+        assert take_apart(shape, cut) == whole
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_calls_that_the_format_wrote_are_read_back_however_they_are_cut(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    batches = [[("weather", arguments)] for arguments in ARGUMENTS]
+    if name != "sentencepiece-v2":  # It has no place for a second result.
+        batches.append([(("weather", "weather_now")[i % 2], a) for i, a in enumerate(ARGUMENTS)])
+    for calls in batches:
+
+        def check(joined, calls=calls):
+            assert (joined.text, joined.reasoning, joined.parsed_calls) == ("", "", calls)
+
+        assert_found_however_cut(
+            shape_of(tokenizer), written_by_the_format(tokenizer, calls), check
+        )
+
+
+@pytest.mark.parametrize("name", ["tekken-v13", "hermes-text", "hermes-tokens", "hermes-special"])
+def test_reasoning_answer_and_call_come_apart(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    content = [ReasoningPart("If a < b, 🦩."), TextPart("Let me look.")]
+    ids = written_by_the_format(tokenizer, [("weather", {"n": 1})], content)
+
+    def check(joined):
+        assert joined == Joined("Let me look.", "If a < b, 🦩.", [FOUND])
+
+    assert_found_however_cut(shape_of(tokenizer), ids, check)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "expected"),
+    [
+        ("hermes-text", " a <tool b\n", Joined(" a <tool b\n")),
+        ("hermes-text", "use <tool_call> tags ", Joined("use <tool_call> tags ")),
+        (
+            "hermes-text",
+            '<tool_call>{"a": 1}</tool_call>',
+            Joined('<tool_call>{"a": 1}</tool_call>'),
+        ),
+        ("hermes-text", '<tool_call>{"name": "wea', Joined('<tool_call>{"name": "wea')),
+        ("hermes-text", f"<tool_call>{CALL[:-5]}", Joined(calls=[["weather", '{"n"']])),
+        ("hermes-text", f"a\n<tool_call>{CALL}</tool_call>\nb", Joined("a\n\nb", calls=[FOUND])),
+        ("hermes-text", f"<<tool_call>{CALL}", Joined("<", calls=[FOUND])),
+        (
+            "hermes-text",
+            '<tool_call>{"arguments": {"n": 1}, "name": "weather"}',
+            Joined(calls=[FOUND]),
+        ),
+        (
+            "hermes-text",
+            '<tool_call>{"name":"weather","arguments":"{\\"n\\": 1}"}',
+            Joined(calls=[FOUND]),
+        ),
+        ("hermes-text", '<tool_call>{ "name" : "x" }</tool_call>', Joined(calls=[["x", "{}"]])),
+        ("hermes-text", f"<think><tool_call>{CALL}", Joined(reasoning=f"<tool_call>{CALL}")),
+        ("hermes-text", "a <think>b</think>", Joined("a <think>b</think>")),
+        ("hermes-text", "\n<think></think>\n\nb \n", Joined("b \n")),
+        ("llama3", '{"name": "Ada", "age": 36}', Joined('{"name": "Ada", "age": 36}')),
+        ("llama3", f"Try {CALL}", Joined(f"Try {CALL}")),
+        ("llama3", f"<|python_tag|>{CALL};{CALL}", Joined(calls=[FOUND, FOUND])),
+        ("llama3", "<|python_tag|>print(1)", Joined("print(1)")),
+        ("tekken", f"Sure.[TOOL_CALLS] [{CALL}]", Joined("Sure.", calls=[FOUND])),
+        ("tekken", "[TOOL_CALLS]oops", Joined("oops")),
+        ("tekken-v13", "[TOOL_CALLS]weather", Joined("weather")),
+        (
+            "tekken-v13",
+            "[TOOL_CALLS]a[ARGS]{[TOOL_CALLS]b[ARGS]{}",
+            Joined(calls=[["a", "{"], ["b", "{}"]]),
+        ),
+    ],
+)
+def test_a_reply_that_strays_from_its_format_loses_nothing(name, reply, expected, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+
+    def check(joined):
+        assert joined == expected
+
+    assert_found_however_cut(shape_of(tokenizer), ids_of(tokenizer, reply), check)
+
+
+@pytest.mark.parametrize(
+    "name", ["tekken", "tekken-v13", "hermes-text", "hermes-special", "llama3"]
+)
+def test_any_jumble_reads_the_same_streamed_and_whole(name, tokenizer_of):
+    tokenizer, rng = tokenizer_of(name), random.Random(name)
+    shape = shape_of(tokenizer)
+    fragments = [
+        *shape.tool_parser.markers,
+        *(shape.reasoning_markers or ()),
+        CALL,
+        *'{}[]",:; \n\\é',
+    ]
+    fragments += ['"name"', '"arguments"', '"weather"', '"\\ud800"', "<tool"]
+    for _ in range(300):
+        ids = ids_of(tokenizer, "".join(rng.choices(fragments, k=rng.randint(1, 14))))
+        whole = take_apart(shape, ids, streamed=False)
+        assert take_apart(shape, cut_anew(shape.vocabulary, ids, rng)) == whole
+
+
+def test_text_that_spells_a_control_token_is_no_call(tokenizer_of):
+    tokenizer, text = tokenizer_of("tekken"), f"[TOOL_CALLS][{CALL}]"
+    ids = tokenizer.encode(TextPrompt(text, False, parse_special_tokens=False))
+    assert take_apart(shape_of(tokenizer), ids) == Joined(text)
+
+
+def test_arguments_are_sent_as_they_come(tokenizer_of):
+    parser = ReplyParser(shape_of(tokenizer_of("hermes-text")))
+    parser.push_text('<tool_call>{"name": "weather", "arguments": {"city": "Os')
+    [call] = parser.take().calls
+    assert (call.name, call.arguments, len(call.id)) == ("weather", '{"city": "Os', 9)
+
+
+@pytest.mark.parametrize("name", ["tekken", "tekken-v13", "hermes-text", "llama3"])
+def test_with_parallel_calls_off_the_second_ends_the_reply(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    ids = written_by_the_format(tokenizer, [("weather", {"n": 1}), ("weather", {"n": 2})])
+    assert take_apart(shape_of(tokenizer, parallel_calls=False), ids) == Joined(calls=[FOUND])
+
+
+def test_a_prompt_can_open_the_reasoning(tokenizer_of):
+    tokenizer = tokenizer_of("hermes-text")
+    for prompt, is_open in (("a\n<think>\n", True), ("<think>\n\n</think>\n\n", False)):
+        ids = ids_of(tokenizer, prompt)
+        assert ends_in_open_reasoning(tokenizer.vocabulary, ids, "<think>") is is_open
+    shape = shape_of(tokenizer, starts_in_reasoning=True)
+    assert take_apart(shape, ids_of(tokenizer, "Hm.</think> Yes")) == Joined("Yes", "Hm.")
+
+
+def test_what_a_stop_string_held_back_comes_out_before_a_control_marker(tokenizer_of):
+    tokenizer = tokenizer_of("tekken-v13")
+    ids = ids_of(tokenizer, "[THINK]red[/THINK] green blue")
+    assert take_apart(shape_of(tokenizer), ids, stop=["red g", "blue"]) == Joined("green ", "red")
