@@ -48,7 +48,8 @@ def echo_pod(echo_engine):
 def smollm_with_tools(smollm_folder):
     """The real model, under a template that has tools. It makes calls only when it is made to."""
     flags = ["--device=cpu", "--cpu-kv-cache-gb=0.5", "--max-num-batched-tokens=128"]
-    flags += ["--served-model-name=smollm", "--chat-template", HERMES_TEMPLATE]
+    without_reasoning = HERMES_TEMPLATE.replace("think>", "aside>")
+    flags += ["--served-model-name=smollm", "--chat-template", without_reasoning]
     with start("serve", smollm_folder, *flags) as server:
         yield server
         assert "Traceback" not in server.output

@@ -25,6 +25,7 @@ from twinpod import Client
 from twinpod.transport import channel_options
 from twinpod.v1.engine_pb2 import Hello, LinkRequest, Orders
 from twinpod.v1.engine_pb2_grpc import EngineServiceStub
+from twinpod.v1.prompt_pb2 import Prompt
 
 ROOT = Path(__file__).parents[2]
 TWINPOD = [sys.executable, "-m", "twinpod_services"]
@@ -201,3 +202,18 @@ def ids_of(parts, index=0):
 
 def text_of(parts, index=0):
     return "".join(part.text for part in parts if part.index == index)
+
+
+def calls_of(parts):
+    """The tool calls of a stream, joined, in the form that a message takes them back."""
+    calls = {}
+    for delta in (delta for part in parts for delta in part.tool_calls):
+        begun = {"id": delta.id, "name": delta.name, "arguments": ""}
+        calls.setdefault(delta.index, begun)["arguments"] += delta.arguments
+    return list(calls.values())
+
+
+def saying(client, text):
+    """The salt that makes the scripted engine reply with a text."""
+    ids = client.tokenize(Prompt(text=text, add_special_tokens=False)).token_ids
+    return " ".join(["say", *map(str, ids)])

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 _Item = TypeVar("_Item")
-Many: TypeAlias = Annotated[list[_Item], FailFast()]
+Many: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]
 Prompts: TypeAlias = str | Many[int] | Many[str] | Many[Many[int]]
 
 

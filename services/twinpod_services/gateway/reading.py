@@ -34,12 +34,12 @@ def read_body(kind: type[Kind], data: bytes) -> Kind:
 
 def _complaint(given: Any, error: ErrorDetails) -> tuple[int, CallError]:
     """pydantic's path also names the arms of unions, which are not in the body."""
-    steps = []
-    for step in error["loc"]:
+    steps, is_missing = [], error["type"] == "missing"
+    for step in error["loc"][: -1 if is_missing else None]:
         if step in given if isinstance(given, dict) else isinstance(step, int):
             steps.append(step)
             given = given[step]
-    if error["type"] == "missing":
+    if is_missing:
         steps.append(error["loc"][-1])
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     unsupported = error["type"] in ("extra_forbidden", "none_required")

@@ -14,7 +14,7 @@ from twinpod_services.tokenizer_pod.served_model import ServedModel
 from twinpod_services.tokenizer_pod.tokenization import blaming, encode_for_context
 from twinpod_tokenizers.prompts import ChatPrompt, TextPrompt, Tool
 from twinpod_tokenizers.replies.formats import reply_grammar
-from twinpod_tokenizers.replies.parsing import ReplyShape, ends_in_open_reasoning
+from twinpod_tokenizers.replies.parsing import ReplyShape, ends_in_marker
 
 _BANNED = -100.0
 
@@ -65,7 +65,9 @@ def _reply_shape(model: ServedModel, call: GenerateCall, prompt: Sequence[int]) 
         reason = "the model writes calls in no known format; see --tool-call-parser"
         raise invalid("prompt.chat.tools", reason)
     markers = model.tokenizer.reasoning_markers if isinstance(call.prompt, ChatPrompt) else None
-    is_open = markers is not None and ends_in_open_reasoning(vocabulary, prompt, markers[0])
+    if markers and ends_in_marker(vocabulary, prompt, markers[1]):
+        markers = None  # The template has switched reasoning off.
+    is_open = markers is not None and ends_in_marker(vocabulary, prompt, markers[0])
     return ReplyShape(
         vocabulary=vocabulary,
         reasoning_markers=markers,

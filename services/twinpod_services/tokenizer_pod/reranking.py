@@ -6,7 +6,11 @@ from twinpod_engine.validation import validate
 from twinpod_services.errors import invalid
 from twinpod_services.tokenizer_pod.calls import Ranking, RerankCall
 from twinpod_services.tokenizer_pod.embedding import embed_all
-from twinpod_services.tokenizer_pod.limits import check_input_count, check_prompt_size
+from twinpod_services.tokenizer_pod.limits import (
+    MAX_PROMPT_SIZE,
+    check_input_count,
+    check_prompt_size,
+)
 from twinpod_services.tokenizer_pod.link import new_submission_id
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.served_model import ServedModel
@@ -35,18 +39,19 @@ def _submissions(
 ) -> list[Submission]:
     limit = capabilities.context_length
 
-    def encode(field: str, text: str) -> list[int]:
+    def encode(field: str, text: str, most: int) -> list[int]:
         prompt = TextPrompt(text, add_special_tokens=False, parse_special_tokens=False)
         check_prompt_size(field, prompt)
         with blaming(field):
-            return tokenizer.encode_truncated(prompt, limit + 1)
+            return tokenizer.encode_truncated(prompt, most)
 
-    query, submissions = encode("query", call.query), []
+    # To cut a pair, it is enough to know which of the two is longer.
+    query = encode("query", call.query, MAX_PROMPT_SIZE if call.truncate else limit + 1)
+    submissions = []
     for index, document in enumerate(call.documents):
         field = f"documents[{index}]"
-        ids, second = tokenizer.pair(
-            query, encode(field, document), limit if call.truncate else None
-        )
+        head = encode(field, document, max(len(query), limit) + 1)
+        ids, second = tokenizer.pair(query, head, limit if call.truncate else None)
         if len(ids) > limit:
             reason = f"has at least {len(ids)} tokens with the query; the context length is {limit}"
             raise invalid(field, reason)

@@ -12,7 +12,7 @@ from tests.tokenizers.replies.replying import (
 )
 from tests.tokenizers.tool_samples import ARGUMENTS, WITH_TOOLS
 from twinpod_tokenizers.prompts import ReasoningPart, TextPart, TextPrompt
-from twinpod_tokenizers.replies.parsing import ReplyParser, ends_in_open_reasoning
+from twinpod_tokenizers.replies.parsing import ReplyParser, ends_in_marker
 
 CALL = '{"name": "weather", "arguments": {"n": 1}}'
 FOUND = ["weather", '{"n": 1}']
@@ -147,7 +147,7 @@ def test_a_prompt_can_open_the_reasoning(tokenizer_of):
     tokenizer = tokenizer_of("hermes-text")
     for prompt, is_open in (("a\n<think>\n", True), ("<think>\n\n</think>\n\n", False)):
         ids = ids_of(tokenizer, prompt)
-        assert ends_in_open_reasoning(tokenizer.vocabulary, ids, "<think>") is is_open
+        assert ends_in_marker(tokenizer.vocabulary, ids, "<think>") is is_open
     shape = shape_of(tokenizer, starts_in_reasoning=True)
     assert take_apart(shape, ids_of(tokenizer, "Hm.</think> Yes")) == Joined("Yes", "Hm.")
 

@@ -21,9 +21,9 @@ class ReplyShape:
     parallel_calls: bool = True
 
 
-def ends_in_open_reasoning(vocabulary: Vocabulary, prompt: Sequence[int], opener: str) -> bool:
-    tail = (vocabulary.token_bytes[id] for id in prompt[-len(opener) - 2 :])
-    return b"".join(tail).rstrip().endswith(opener.encode())
+def ends_in_marker(vocabulary: Vocabulary, prompt: Sequence[int], marker: str) -> bool:
+    tail = (vocabulary.token_bytes[id] for id in prompt[-len(marker) - 2 :])
+    return b"".join(tail).rstrip().endswith(marker.encode())
 
 
 class ReplyParser:

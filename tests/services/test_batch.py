@@ -1,0 +1,140 @@
+"""`twinpod batch`, against a scripted engine whose reply repeats the prompt."""
+
+import json
+import signal
+
+import pytest
+
+from tests.services.pods import (
+    TWINPOD,
+    Pod,
+    environment,
+    eventually,
+    free_port,
+    only_line,
+    run_twinpod,
+    start,
+    start_scripted_engine,
+)
+
+
+def request(id, url="/v1/completions", **body):
+    body = body or {"prompt": f"crème {id}", "max_tokens": 4}
+    line = {"custom_id": id, "method": "POST", "url": url, "body": body}
+    return json.dumps(line, ensure_ascii=False)
+
+
+def results_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def texts_of(path):
+    results = results_of(path)
+    return sorted((r["custom_id"], r["response"]["body"]["choices"][0]["text"]) for r in results)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "in.jsonl"
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(echo_pod, source, target):
+    return lambda url=echo_pod.url: run_twinpod("batch", source, target, "--url", url)
+
+
+def test_each_route_answers_in_openais_format(run, source, target):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+    lines = [request("chat", "/v1/chat/completions", **chat), request("text")]
+    source.write_text("\n".join([*lines, request("vector", "/v1/embeddings", input=[7, 8])]))
+    assert run().returncode == 0
+
+    results = {result.pop("custom_id"): result for result in results_of(target)}
+    bodies = {id: result["response"]["body"] for id, result in results.items()}
+    assert all((r["error"], r["response"]["status_code"]) == (None, 200) for r in results.values())
+    assert bodies["chat"]["choices"][0]["message"]["content"] == "Hi"
+    assert bodies["text"]["choices"][0]["text"] == "crème text"
+    assert bodies["vector"]["data"][0]["embedding"][:3] == [2, 7, 8]
+
+
+def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(run, source, target):
+    source.write_bytes(f"\ufeff{request('a')}\r\n\r\n  \r\n{request('b')}\r\n\r\n".encode())
+    assert run().returncode == 0
+    assert texts_of(target) == [("a", "crème a"), ("b", "crème b")]
+
+
+def test_a_bad_line_fails_alone_with_its_number_and_only_once(run, source, target):
+    bad = {
+        2: ("{", "Expecting"),
+        3: ("[" * 100_000, "recursion"),
+        4: (request("a"), "also that of line 1"),
+        5: (request("b", "/v1/images"), "url must be"),
+        6: (request("c", prompt="a", stream=True), "stream"),
+        7: ('{"body": {}}', "custom_id"),
+        8: ("\udcff", "decode"),
+    }
+    lines = [request("a"), *(line for line, _ in bad.values()), request("d", prompt=[-1])]
+    source.write_bytes("\n".join(lines).encode(errors="surrogateescape"))
+    first = run()
+    assert "9 results; 8 are errors" in first.stderr
+    assert "9 results; 8 are errors" in run().stderr
+
+    results = results_of(target)
+    errors = {result["error"]["line"]: result["error"] for result in results if result["error"]}
+    assert errors.keys() == bad.keys()
+    for number, (_, cause) in bad.items():
+        assert cause in errors[number]["message"]
+        assert f"line {number}: " in first.stderr
+    statuses = {r["custom_id"]: r["response"]["status_code"] for r in results if r["response"]}
+    assert statuses == {"a": 200, "d": 400}
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_resumes_with_nothing_lost_or_doubled(
+    run, echo_pod, source, target, interruption
+):
+    ids = [f"{number:03}" for number in range(200)]
+    source.write_text("\n".join(request(id, prompt=id, cache_salt="slow") for id in ids))
+    command = [*TWINPOD, "batch", source, target, "--url", echo_pod.url, "--concurrency=2"]
+    with Pod(command, environment({})) as batch:
+        eventually(lambda: target.exists() and target.stat().st_size)
+        assert "another batch is writing" in only_line(run())
+        batch.process.send_signal(interruption)
+        assert batch.process.wait() != 0
+        assert "Traceback" not in batch.output
+
+    before = target.read_bytes()
+    target.write_bytes(before + before[:40])  # as a kill in the middle of a write leaves it
+    assert run().returncode == 0
+    assert target.read_bytes().startswith(before)
+    assert [(id, text[:3]) for id, text in texts_of(target)] == [(id, id) for id in ids]
+
+
+def test_a_server_that_is_down_costs_no_request(run, source, target):
+    source.write_text(request("a"))
+    assert "no answer from" in only_line(run(f"127.0.0.1:{free_port()}"))
+    assert run().returncode == 0
+    assert texts_of(target) == [("a", "crème a")]
+
+
+def test_a_full_queue_is_waited_for(run, tekken_folder, source, target):
+    source.write_text("\n".join(map(request, "abc")))
+    with (
+        start_scripted_engine(tekken_folder, most_requests=2, step_seconds=0.05) as engine,
+        start("tokenizer", "--engine", engine.address) as pod,
+    ):
+        assert "3 results; 0 are errors" in run(pod.url).stderr
+
+
+def test_no_other_file_is_written_over(run, echo_pod, source, target):
+    assert "No such file" in only_line(run())
+    source.write_text(request("a"))
+    target.write_text("my notes")
+    assert "not a batch's result" in only_line(run())
+    assert "its own results" in only_line(run_twinpod("batch", source, source))
+    assert (source.read_text(), target.read_text()) == (request("a"), "my notes")
