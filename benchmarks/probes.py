@@ -10,27 +10,45 @@ from typing import Any
 from benchmarks.mixes import MIXES, Request, random_prompt, seconds_for
 from benchmarks.server import TWINPOD, Server
 
+_RECORD = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["reader", "writer", "owner"]},
+}
+_ENDLESS_RECORDS = {
+    "type": "array",
+    "minItems": 100,  # so that no reply is complete before its length
+    "items": {
+        "type": "object",
+        "properties": _RECORD,
+        "required": list(_RECORD),
+        "additionalProperties": False,
+    },
+}
+
 
 def sampling(server: Server) -> dict[str, float]:
     """The speed of batch32 with temperature and top-p, as a share of greedy's."""
-    sample = partial(server.generate, temperature=0.7, top_p=0.9)
-    runs = [MIXES["batch32"](random.Random(seed)) for seed in range(4)]
-    greedy = median(seconds_for(server.generate, requests) for requests in runs[:2])
-    sampled = median(seconds_for(sample, requests) for requests in runs[2:])
-    return {"sampled_over_greedy": greedy / sampled}
+    return {"sampled_over_greedy": _share(server, sampling={"temperature": 0.7, "top_p": 0.9})}
+
+
+def json_schema(server: Server) -> dict[str, float]:
+    """The speed of batch32 with a schema on every request, as a share of that with none."""
+    return {"schema_over_free": _share(server, format={"json_schema": _ENDLESS_RECORDS})}
 
 
 def first_token(server: Server) -> dict[str, float]:
-    figures = _stream(server, clients=1, requests=9, reply_tokens=32)
+    figures = _stream(server.address, clients=1, requests=9, reply_tokens=32)
     return {"median_first_token_ms": figures["first_token_ms"]["p50"]}
 
 
 def streaming(server: Server) -> dict[str, float]:
-    figures = _stream(server, clients=256, requests=1024, reply_tokens=256)
-    return {
-        "streamed_tokens_per_second": figures["tokens_per_s"],
-        "median_first_token_ms_at_256": figures["first_token_ms"]["p50"],
-    }
+    results = {}
+    for name, address in (("grpc", server.address), ("http", server.url)):
+        figures = _stream(address, clients=256, requests=1024, reply_tokens=256)
+        results[f"{name}_tokens_per_second_at_256"] = figures["tokens_per_s"]
+        results[f"{name}_median_first_token_ms_at_256"] = figures["first_token_ms"]["p50"]
+    return results
 
 
 def long_prompt(server: Server) -> dict[str, float]:
@@ -54,13 +72,21 @@ def long_queue(server: Server) -> dict[str, float]:
 
 
 PROBES = {
-    "8b": (sampling, first_token, long_prompt, long_queue),
+    "8b": (sampling, json_schema, first_token, streaming, long_prompt, long_queue),
     "0.7b": (streaming, long_queue),
     "moe": (),
 }
 
 
-def _stream(server: Server, clients: int, requests: int, reply_tokens: int) -> Any:
+def _share(server: Server, **fields: Any) -> float:
+    changed = partial(server.generate, **fields)
+    changed([Request([1000], 8)])  # A schema is compiled once.
+    runs = [MIXES["batch32"](random.Random(f"{fields} {seed}")) for seed in range(4)]
+    plain = median(seconds_for(server.generate, requests) for requests in runs[:2])
+    return plain / median(seconds_for(changed, requests) for requests in runs[2:])
+
+
+def _stream(address: str, clients: int, requests: int, reply_tokens: int) -> Any:
     """Chats of 500 words, text in and text out, each client waiting for its last reply."""
     flags = {
         "concurrency": clients,
@@ -69,6 +95,6 @@ def _stream(server: Server, clients: int, requests: int, reply_tokens: int) -> A
         "reply-tokens": reply_tokens,
         "processes": min(clients, 4),
     }
-    command = [*TWINPOD, "bench", server.address, "--json"]
+    command = [*TWINPOD, "bench", address, "--json"]
     command += [f"--{flag}={value}" for flag, value in flags.items()]
     return json.loads(subprocess.check_output(command))

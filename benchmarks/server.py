@@ -10,6 +10,7 @@ from collections.abc import AsyncIterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from tempfile import TemporaryDirectory
 from threading import Thread
+from typing import Any
 
 import uvloop
 
@@ -26,14 +27,15 @@ _CONNECTIONS = 16
 class Server:
     """The connections stay open between runs, as a client's would."""
 
-    def __init__(self, address: str, runner: asyncio.Runner) -> None:
-        self.address = address
+    def __init__(self, address: str, url: str, runner: asyncio.Runner) -> None:
+        self.address, self.url = address, url
         self._runner = runner
         self._client = runner.run(self._connect())
 
-    def generate(self, requests: Sequence[Request], **sampling: float) -> list[int]:
-        """Greedy, unless `sampling` says otherwise."""
-        return self._runner.run(self._generate(requests, {"temperature": 0, **sampling}))
+    def generate(self, requests: Sequence[Request], **fields: Any) -> list[int]:
+        """Greedy, unless the fields say otherwise."""
+        usual = {"sampling": {"temperature": 0}, "ignore_eos": True, "whole_choices": True}
+        return self._runner.run(self._generate(requests, usual | fields))
 
     def close(self) -> None:
         self._runner.run(self._client.close())
@@ -43,15 +45,13 @@ class Server:
         await client.wait_until_ready()
         return client
 
-    async def _generate(self, requests: Sequence[Request], sampling: dict[str, float]) -> list[int]:
+    async def _generate(self, requests: Sequence[Request], fields: dict[str, Any]) -> list[int]:
         async def length_of(parts: AsyncIterable[GenerateResponse]) -> int:
             return sum([len(part.token_ids) async for part in parts])
 
         lengths = []
         for prompt, length in requests:
-            call = self._client.generate(
-                prompt, max_tokens=length, sampling=sampling, ignore_eos=True, whole_choices=True
-            )
+            call = self._client.generate(prompt, max_tokens=length, **fields)
             lengths.append(asyncio.create_task(length_of(call)))
             await asyncio.sleep(0)  # It is sent while the next is built.
         return await asyncio.gather(*lengths)
@@ -72,7 +72,7 @@ def serving(shape: str, flags: Sequence[str] = ()) -> Iterator[tuple[Server, dic
             try:
                 assert process.stdout is not None
                 cache_tokens = _await_line(process.stdout, r"KV cache holds ([\d,]+)")
-                address = _await_line(process.stdout, r"is ready at (\S+)")
+                address, _, url = _await_line(process.stdout, r"ready at (\S+ and \S+)").split()
                 Thread(target=sys.stderr.writelines, args=(process.stdout,), daemon=True).start()
                 start = {
                     "start_seconds": time.perf_counter() - began,
@@ -80,7 +80,7 @@ def serving(shape: str, flags: Sequence[str] = ()) -> Iterator[tuple[Server, dic
                 }
                 with (
                     asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
-                    closing(Server(address, runner)) as server,
+                    closing(Server(address, url, runner)) as server,
                 ):
                     yield server, start
             finally:

@@ -5,6 +5,7 @@ scenarios in float32. Lengths are counted in pages, which are far shorter in the
 """
 
 import gc
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
 from tests.engine.driving import embedding, generation, random_tokens, serve
+from tests.engine.grammars.spelling import EOS, VOCABULARY, text_of
 from tests.engine.reference import final_states, reply_logits, shortfall
 from tests.tiny_models import save_tiny_model
 from twinpod_engine.errors import StartError
@@ -271,6 +273,30 @@ def test_penalties_bias_and_min_tokens_edit_only_their_own_logits(machine, mistr
     )
     mistral.assert_greedy(replies)
     assert (stopped.tokens[3:], stopped.ending.outcome) == ([9], Outcome.STOP)
+
+
+def test_a_grammar_binds_its_own_request_alone(machine, mistral, rig):
+    rig.engine.learn_vocabulary(VOCABULARY)
+    prompt = machine.tokens(1.5, seed=10)
+    held = generation(prompt, 9, Sampling(), grammar="start: /[0-9]{3}/", stop_ids=frozenset({EOS}))
+    bound, free = rig.serve(held, generation(prompt, 2 * machine.page))
+    assert re.fullmatch("[0-9]{3}", text_of(bound.tokens))
+    mistral.assert_greedy([free])
+
+
+def test_logprobs_of_a_prompt_in_chunks_and_of_its_reply(machine, mistral, rig):
+    prompt = machine.tokens(STEP_PAGES + 2.5, seed=11)
+    [reply] = rig.serve(generation(prompt, 3, logprobs=2, prompt_logprobs=2))
+    ids = torch.tensor([prompt + reply.tokens], device=machine.device)
+    with torch.no_grad():
+        exact, rounded = (
+            model(ids).logits[0, :-1].float().log_softmax(1)
+            for model in (mistral.exact, mistral.rounded)
+        )
+    expected = torch.cat((exact.gather(1, ids[0, 1:, None]), exact.topk(2).values), 1)
+    ours = torch.tensor([[entry.own, *entry.top_logprobs] for entry in reply.logprobs])
+    margin = 2 * max(float((rounded - exact).abs().max()), FLOAT32_ERROR)
+    torch.testing.assert_close(ours, expected.cpu(), atol=margin, rtol=0)
 
 
 def test_a_decoder_embeds_beside_a_generation(machine, mistral, rig):

@@ -14,7 +14,7 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from twinpod import AsyncClient, Client
 from twinpod.transport import server_options
 from twinpod.v1 import embed_pb2_grpc, generate_pb2_grpc, tokenize_pb2_grpc
-from twinpod.v1.embed_pb2 import EmbedResponse
+from twinpod.v1.embed_pb2 import EmbedResponse, RerankResponse
 from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
 from twinpod.v1.prompt_pb2 import ROLE_USER, Message, Prompt
 from twinpod.v1.tokenize_pb2 import DetokenizeResponse, TokenizeResponse
@@ -50,6 +50,10 @@ class Recorder:
     def Embed(self, request, context):
         self.record(request, context)
         return EmbedResponse()
+
+    def Rerank(self, request, context):
+        self.record(request, context)
+        return RerankResponse()
 
     def Tokenize(self, request, context):
         self.record(request, context)
@@ -105,6 +109,19 @@ def test_keywords_add_to_a_whole_request_and_leave_it_unchanged(client, recorder
     assert request.max_tokens == 1
 
 
+def test_a_chats_fields_stand_among_the_requests_and_dicts_become_json(client, recorder):
+    chat, schema = [{"role": "user", "content": "Hi"}], {"b": 2**70, "a": 1}
+    tools = [{"name": "f", "parameters": schema}]
+    list(client.generate(chat, tools=tools, template_arguments={}, format={"json_schema": schema}))
+
+    text = '{"b": 1180591620717411303424, "a": 1}'
+    fields = {"tools": [{"name": "f", "parameters": text}], "template_arguments": "{}"}
+    prompt = {"chat": USER_HI["chat"] | fields}
+    assert recorder.requests == [{"prompt": prompt, "format": {"json_schema": text}}]
+    with pytest.raises(ValueError, match="tools needs a chat"):
+        client.generate("Hi", tools=tools)
+
+
 def test_a_misspelt_field_is_an_error(client):
     with pytest.raises(ValueError, match="max_token"):
         client.generate("Hi", max_token=1)
@@ -122,6 +139,7 @@ def test_the_async_client_makes_the_same_calls(recorder):
         async with AsyncClient(recorder.address, connections=2) as client:
             await client.wait_until_ready()
             await client.embed("tea")
+            await client.rerank("tea", ["oolong"])
             return (
                 [part.text async for part in client.generate("Hi")],
                 (await client.tokenize("Hi")).token_ids,

@@ -55,6 +55,19 @@ def smollm_with_tools(smollm_folder):
         assert "Traceback" not in server.output
 
 
+@pytest.fixture(scope="package")
+def parrot(smollm_folder):
+    """A server whose reply is the conversation so far."""
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}<|im_end|>"
+
+    with (
+        start_scripted_engine(smollm_folder, chat_template=template, context_length=256) as engine,
+        start("tokenizer", "--engine", engine.address) as pod,
+    ):
+        yield pod
+        assert "secret" not in pod.output + engine.output
+
+
 @pytest.fixture
 def echo(echo_pod):
     return echo_pod.client

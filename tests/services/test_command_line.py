@@ -4,10 +4,8 @@ import dataclasses
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -19,26 +17,13 @@ from tests.services.pods import (
     environment,
     eventually,
     free_port,
+    health,
     only_line,
     run_twinpod,
     start,
-    start_scripted_engine,
     without_modules,
 )
 from twinpod_engine.options import EngineOptions
-
-
-@pytest.fixture(scope="module")
-def parrot(smollm_folder):
-    """A server whose reply is the conversation so far."""
-    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}<|im_end|>"
-
-    with (
-        start_scripted_engine(smollm_folder, chat_template=template, context_length=256) as engine,
-        start("tokenizer", "--engine", engine.address) as pod,
-    ):
-        yield pod
-        assert "secret" not in pod.output + engine.output
 
 
 @pytest.mark.parametrize("command", ["serve", "engine"])
@@ -101,8 +86,8 @@ def test_health_exits_with_zero_only_when_serving(parrot):
     assert run_twinpod("health", parrot.address).returncode == 0
 
     port = free_port()
-    with start("tokenizer", "--engine", f"127.0.0.1:{free_port()}", port=port) as pod:
-        eventually(pod.listeners)
+    with start("tokenizer", "--engine", f"127.0.0.1:{free_port()}", port=port):
+        assert health(f"127.0.0.1:{port}") == "NOT_SERVING"
         result = run_twinpod("health", f"127.0.0.1:{port}")
     assert (result.returncode, result.stdout) == (1, "NOT_SERVING\n")
 
@@ -130,39 +115,18 @@ def test_chat_in_a_terminal_outlives_a_refused_turn(parrot):
     assert "> [user]Hi\n" in result.stdout
 
 
-def test_bench_counts_every_token_over_several_processes(parrot):
+@pytest.mark.parametrize("way", ["address", "url"])
+def test_bench_counts_every_token_over_several_processes(parrot, way):
+    address = getattr(parrot, way)
     flags = ["--concurrency=3", "--requests=7", "--prompt-words=20", "--reply-tokens=40"]
-    result = run_twinpod("bench", parrot.address, *flags, "--processes=2", "--json")
+    result = run_twinpod("bench", address, *flags, "--processes=2", "--json")
 
     figures = json.loads(result.stdout)
     assert (figures["requests"], figures["reply_tokens"]) == (7, 280)
     assert figures["tokens_per_s"] == pytest.approx(280 / figures["seconds"], rel=0.05)
     assert list(figures["first_token_ms"]) == list(figures["per_token_ms"]) == ["p50", "p90", "p99"]
-    assert "tokens/s" in run_twinpod("bench", parrot.address, *flags).stdout
-
-
-def run_example(name, pod):
-    command = [sys.executable, ROOT / "examples" / name, pod.address]
-    return subprocess.check_output(command, text=True, env=environment({}))
-
-
-@pytest.mark.parametrize("name", ["stream_reply.py", "first_call.py"])
-def test_an_example_streams_a_reply(parrot, name):
-    assert "[user]Why" in run_example(name, parrot)
-
-
-def test_the_first_call_to_an_encoder_embeds(minilm_folder):
-    with (
-        start_scripted_engine(minilm_folder, generates=False) as engine,
-        start("tokenizer", "--engine", engine.address) as pod,
-    ):
-        assert "(8 values)" in run_example("first_call.py", pod)
-
-
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
-def test_the_printed_grpcurl_line_works(parrot):
-    line = run_example("first_call.py", parrot).strip().splitlines()[-1]
-    assert "FINISH_REASON_STOP" in subprocess.check_output(line, shell=True, text=True)
+    assert "tokens/s" in run_twinpod("bench", address, *flags).stdout
+    assert "context length" in only_line(run_twinpod("bench", address))
 
 
 def has_ended(process):

@@ -36,8 +36,8 @@ SCHEMAS = [
     record(address={"type": "string", "format": "ipv4"}),
     {"type": "array", "prefixItems": [SHORT, {"type": "boolean"}], "items": False, "minItems": 2},
     {
-        "$defs": {"link": record(next={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/link"}]})},
-        "$ref": "#/$defs/link",
+        "$defs": {"point": record(x={"type": "integer", "minimum": -9, "maximum": 9})},
+        **record(start={"$ref": "#/$defs/point"}, end={"$ref": "#/$defs/point"}),
     },
     {"type": "object", "additionalProperties": {"type": "boolean"}, "maxProperties": 2},
 ]

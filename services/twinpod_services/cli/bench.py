@@ -11,29 +11,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from threading import Barrier
 
-import grpc
 import uvloop
 
-from twinpod import AsyncClient
-from twinpod_services.cli.call_failures import describe_failure
-from twinpod_services.errors import FatalError
+from twinpod_services.cli.bench_calls import Chat, Workload, connect
 
 # Each is one token in the common vocabularies.
 _WORDS = ("apple", "bridge", "cloud", "door", "field", "glass", "house", "light", "music", "paper")
 _PERCENTILES = (50, 90, 99)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Workload:
-    address: str
-    model: str
-    concurrency: int
-    requests: int
-    prompt_words: int
-    reply_tokens: int
-    temperature: float
-    top_p: float
-    connections: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,44 +107,24 @@ def _run_in_processes(shares: Sequence[Workload]) -> list[_Sample]:
 def _run_share(workload: Workload, start: Barrier) -> list[_Sample]:
     gc.freeze()
     start.wait()  # Processes come up at different times, which is no fault of the server's.
-    try:
-        return uvloop.run(_run_clients(workload))
-    except grpc.RpcError as error:
-        raise FatalError(describe_failure(error, workload.address)) from None
+    return uvloop.run(_run_clients(workload))
 
 
 async def _run_clients(workload: Workload) -> list[_Sample]:
     calls = iter(range(workload.requests))
-    connections = min(workload.connections, workload.concurrency)
-    async with AsyncClient(workload.address, connections=connections) as client:
-        for _ in range(connections):
-            await client.tokenize("warm", model=workload.model)  # Connecting is not measured.
+    async with connect(workload) as chat:
 
         async def call_in_turn() -> list[_Sample]:
-            return [await _call(client, workload) for _ in calls]
+            return [await _call(chat, workload) for _ in calls]
 
         results = await asyncio.gather(*(call_in_turn() for _ in range(workload.concurrency)))
     return [sample for result in results for sample in result]
 
 
-async def _call(client: AsyncClient, workload: Workload) -> _Sample:
+async def _call(chat: Chat, workload: Workload) -> _Sample:
     words = " ".join(random.choices(_WORDS, k=workload.prompt_words))
     sent_at = time.monotonic()
-    first_token_at = None
-    async for part in client.generate(
-        [{"role": "user", "content": words}],
-        model=workload.model,
-        max_tokens=workload.reply_tokens,
-        ignore_eos=True,
-        sampling={"temperature": workload.temperature, "top_p": workload.top_p},
-    ):
-        first_token_at = first_token_at or time.monotonic()
-        last = part
-    assert first_token_at is not None
+    reply = await chat(words)
     return _Sample(
-        sent_at,
-        first_token_at,
-        time.monotonic(),
-        last.usage.prompt_token_count,
-        last.usage.completion_token_count,
+        sent_at, reply.first_token_at, time.monotonic(), reply.prompt_tokens, reply.reply_tokens
     )

@@ -137,13 +137,14 @@ def bench(
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, typer.Option(help="1 keeps every token.")] = 1.0,
     processes: Annotated[int, typer.Option(min=1, help="Processes that share the calls.")] = 1,
-    connections: Annotated[int, typer.Option(min=1, help="Connections from each process.")] = 8,
+    connections: Annotated[int, typer.Option(min=1, help="gRPC connections a process.")] = 8,
     as_json: Annotated[
         bool, typer.Option("--json", envvar="TWINPOD_JSON", help="Print one line of JSON.")
     ] = False,
 ) -> None:
-    """Load a server with streaming chats, and report its throughput and latency."""
-    from twinpod_services.cli.bench import Workload, measure
+    """Load a server with streaming chats, and report its speed. An http:// ADDRESS takes HTTP."""
+    from twinpod_services.cli.bench import measure
+    from twinpod_services.cli.bench_calls import Workload
 
     workload = Workload(
         address=address,

@@ -1,0 +1,3 @@
+module twinpod
+
+go 1.22
