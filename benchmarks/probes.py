@@ -7,7 +7,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.mixes import MIXES, Request, random_prompt, seconds_for
+from benchmarks.mixes import MIXES, Generate, Request, random_prompt, seconds_for
 from benchmarks.server import TWINPOD, Server
 
 _RECORD = {
@@ -79,7 +79,7 @@ PROBES = {
 
 
 def _share(server: Server, **fields: Any) -> float:
-    changed = partial(server.generate, **fields)
+    changed: Generate = partial(server.generate, **fields)
     changed([Request([1000], 8)])  # A schema is compiled once.
     runs = [MIXES["batch32"](random.Random(f"{fields} {seed}")) for seed in range(4)]
     plain = median(seconds_for(server.generate, requests) for requests in runs[:2])
