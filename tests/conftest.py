@@ -35,6 +35,11 @@ def smollm_folder():
 
 
 @pytest.fixture(scope="session")
+def smolvlm_folder():
+    return download("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
 def minilm_folder():
     return download("sentence-transformers/all-MiniLM-L6-v2")
 

@@ -26,11 +26,16 @@ def save_tiny_model(
             architecture, **SIZES | {"num_key_value_heads": 2} | overrides
         )
         model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.ndim > 1:
-                parameter.normal_(std=1.2 * parameter.shape[-1] ** -0.5)
-            else:
-                parameter.normal_(mean=0 if name.endswith("bias") else 1, std=0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    randomized(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+@torch.no_grad()
+def randomized(model):
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            inputs = parameter[0].numel() if parameter.ndim > 3 else parameter.shape[-1]
+            parameter.normal_(std=1.2 * inputs**-0.5)
+        else:
+            parameter.normal_(mean=0 if name.endswith("bias") else 1, std=0.2)
     return model.eval()

@@ -10,7 +10,7 @@ SHARD_INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
 _SETTINGS = re.compile(
     r"(config|config_sentence_transformers|modules|sentence_bert_config|tokenizer_config"
-    r"|[^/]*Pooling/config)\.json"
+    r"|[^/]*Pooling/config|vit/[^/]+/config)\.json"
 )
 
 

@@ -1,5 +1,7 @@
 """The loop: plan a step, queue it on the device, and only then read the step before."""
 
+import time
+from operator import countOf
 from typing import Any, Protocol
 
 from twinpod_engine.errors import InvalidSubmissionError
@@ -8,10 +10,10 @@ from twinpod_engine.grammars.matchers import Matchers
 from twinpod_engine.report import Capabilities, Load, Report
 from twinpod_engine.scheduling.plan import Masks, Plan, StepResult
 from twinpod_engine.scheduling.scheduler import Scheduler
-from twinpod_engine.submission import Generation, Submission
+from twinpod_engine.submission import Generation, ImageKey, ImageSpan, Pixels, Submission
 from twinpod_engine.validation import validate
 
-_IDLE_SECONDS = 0.002  # how long a step waits for a grammar, when it has nothing else to do
+_IDLE_SECONDS = 0.001  # a step's length, when every request waits for a grammar or for pixels
 
 
 class LaunchedStep(Protocol):
@@ -29,6 +31,16 @@ class StepRunner(Protocol):
         """Queue the rest of the step that `launch` began."""
 
 
+class Sight(Protocol):
+    """What the tower can take."""
+
+    @property
+    def feature_id(self) -> int: ...
+
+    def feature_count(self, span: ImageSpan, /) -> int: ...
+    def takes(self, key: ImageKey, pixels: Pixels, /) -> bool: ...
+
+
 class Engine:
     """Drive it from one thread: submit and cancel at any time, and step while it is busy."""
 
@@ -38,11 +50,13 @@ class Engine:
         runner: StepRunner,
         capabilities: Capabilities,
         checkpoint_digest: str,
+        sight: Sight | None = None,
     ) -> None:
         self.capabilities = capabilities
         self.checkpoint_digest = checkpoint_digest
         self._scheduler = scheduler
         self._runner = runner
+        self._sight = sight
         self._matchers: Matchers | None = None
         self._in_flight: LaunchedStep | None = None
 
@@ -63,6 +77,7 @@ class Engine:
     def submit(self, submission: Submission) -> None:
         """Raises InvalidSubmissionError or QueueFullError, and then changes nothing."""
         validate(submission, self.capabilities)
+        self._check_spans(submission)
         task = submission.task
         if not isinstance(task, Generation) or task.grammar is None:
             self._scheduler.add(submission)
@@ -72,6 +87,14 @@ class Engine:
             self._scheduler.hold(submission)
             self._matchers.start_compiling(submission.id, task)
 
+    def supply(self, id: int, digest: str, pixels: Pixels) -> None:
+        """Answer a report's request for pixels. An answer that is no longer wanted is dropped."""
+        for key in self._scheduler.exchange.asked_of(id, digest):
+            if self._sight is None or not self._sight.takes(key, pixels):
+                self._scheduler.fail(id, "images", "has pixels that do not fit the model's tower")
+                return
+            self._scheduler.supply(key, pixels)
+
     def cancel(self, id: int) -> None:
         """The next report holds its ending, unless it has had one."""
         self._scheduler.cancel(id)
@@ -80,6 +103,8 @@ class Engine:
         previous, self._in_flight = self._in_flight, None
         plan = self._scheduler.plan()
         if plan is None:
+            if previous is None and self.load.waiting_count:
+                time.sleep(_IDLE_SECONDS)
             return self._read(previous)
 
         forward = self._runner.launch(plan)
@@ -91,9 +116,17 @@ class Engine:
         report = self._read(previous)
         masks, errors = self._matchers.masks(plan)
         for id, error in errors.items():
-            self._scheduler.fail(id, error)
+            self._scheduler.fail(id, "grammar", error)
         self._in_flight = self._runner.finish(forward, masks)
         return report
+
+    def _check_spans(self, submission: Submission) -> None:
+        for index, span in enumerate(submission.images):
+            assert self._sight is not None
+            places = countOf(submission.prompt[span.start : span.end], self._sight.feature_id)
+            if not 0 < places == self._sight.feature_count(span):
+                reason = f"has {places} places for features, which does not fit its grid"
+                raise InvalidSubmissionError(f"images[{index}]", reason)
 
     def _read(self, step: LaunchedStep | None) -> Report:
         if step is not None:
@@ -101,12 +134,11 @@ class Engine:
         if self._matchers is None:
             return self._scheduler.report()
 
-        idle = step is None and self._scheduler.load.running_count == 0
-        for id, error in self._matchers.compiled(_IDLE_SECONDS if idle else 0):
+        for id, error in self._matchers.compiled():
             if error is None:
                 self._scheduler.stop_holding(id)
             else:
-                self._scheduler.fail(id, error)
+                self._scheduler.fail(id, "grammar", error)
         report = self._scheduler.report()
         self._matchers.follow(report)
         return report

@@ -32,6 +32,8 @@ class EngineOptions:
     num_gpu_blocks_override: int | None = None
     # The tokens in a page: 64 on a GPU, 16 on a CPU.
     block_size: int | None = None
+    # The image tokens whose features are kept. It is raised to the context length.
+    image_cache_tokens: int = 16_384
     enable_prefix_caching: bool = True
     # Launch every kernel from Python, without CUDA graphs.
     enforce_eager: bool = False

@@ -15,6 +15,7 @@ class Capabilities:
     embedding_size: int
     generates: bool
     reranks: bool = False  # its embedding is one number: the score of a pair of texts
+    sees: bool = False
 
 
 class Outcome(Enum):
@@ -22,7 +23,7 @@ class Outcome(Enum):
     LENGTH = auto()
     EMBEDDED = auto()
     CANCELLED = auto()
-    GRAMMAR_FAILED = auto()
+    FAILED = auto()
 
 
 class Logprobs(NamedTuple):
@@ -44,7 +45,7 @@ class Ending:
     prefill_seconds: float
     decode_seconds: float
     embedding: Sequence[float] = ()
-    error: str = ""  # why the grammar failed
+    fault: tuple[str, str] = ("", "")  # if it failed: the submission's field, and the reason
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,3 +66,5 @@ class Report:
     # A submission's id, and the next of the logprobs that it asked for. Its prompt's come first,
     # from the second token on. A generated token's come with that token.
     logprobs: Sequence[tuple[int, Sequence[Logprobs]]] = ()
+    # A submission's id, and the digest of an image whose pixels it waits for.
+    pixel_requests: Sequence[tuple[int, str]] = ()

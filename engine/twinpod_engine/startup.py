@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,25 +24,36 @@ from twinpod_engine.loading.settings import (
 from twinpod_engine.loading.weights import load_weights, randomize_weights, weights_digest
 from twinpod_engine.models.model import GenerativeModel, Model, Reranker
 from twinpod_engine.models.registry import model_class
+from twinpod_engine.models.vision_language import VisionLanguageModel
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.report import Capabilities
 from twinpod_engine.running.graphs import step_sizes
 from twinpod_engine.running.layout import StepSize
 from twinpod_engine.running.runner import Runner
 from twinpod_engine.running.sequences import Sequences
+from twinpod_engine.running.vision import Vision
 from twinpod_engine.scheduling.pages import PagePool
 from twinpod_engine.scheduling.scheduler import Policy, Scheduler
+from twinpod_engine.submission import ImageIntake
 from twinpod_kernels.kernel_set import Kernels, pytorch_kernels, triton_kernels
 
 logger = logging.getLogger(__name__)
 
 
-def start_engine(folder: Path, options: EngineOptions, kernels: Kernels | None = None) -> Engine:
-    """Raises StartError. The kernels default to Triton's on a GPU, and PyTorch's on a CPU."""
+def start_engine(
+    folder: Path,
+    options: EngineOptions,
+    kernels: Kernels | None = None,
+    intake: ImageIntake | None = None,
+) -> Engine:
+    """Raises StartError. The kernels default to Triton's on a GPU, and PyTorch's on a CPU.
+
+    With no `intake`, a model that has a tower takes text alone.
+    """
     try:
         with torch.inference_mode():
             model, pooling = load_model(folder, options, kernels)
-            return _assemble(model, pooling, options)
+            return _assemble(model, pooling, options, intake)
     except torch.OutOfMemoryError as error:
         raise StartError(f"too little GPU memory: {'.'.join(str(error).split('.')[:5])}") from error
 
@@ -51,7 +63,8 @@ def load_model(
 ) -> tuple[Model, Pooling]:
     settings = read_json(folder / "config.json")
     architecture = model_class(settings.get("architectures") or ())
-    config = read_config(settings)
+    whole = read_config(architecture.translate(settings, lambda name: read_json(folder / name)))
+    config = whole.get_text_config()
     if issubclass(architecture, Reranker):
         pooling = read_scoring(folder, settings)
     else:
@@ -60,6 +73,7 @@ def load_model(
     trained_length = None if issubclass(architecture, GenerativeModel) else pooling.max_length
     setup = ModelSetup(
         config=config,
+        whole_config=whole,
         kernels=kernels or (triton_kernels() if device.type == "cuda" else pytorch_kernels()),
         dtype=_choose_dtype(options, config, device),
         device=device,
@@ -75,11 +89,16 @@ def load_model(
     return model, pooling
 
 
-def _assemble(model: Model, pooling: Pooling, options: EngineOptions) -> Engine:
+def _assemble(
+    model: Model, pooling: Pooling, options: EngineOptions, intake: ImageIntake | None
+) -> Engine:
     setup, on_gpu = model.setup, model.setup.device.type == "cuda"
     page_size = options.block_size or (64 if on_gpu else 16)
     policy = _choose_policy(model, pooling, options)
     sequences = Sequences(policy.row_count, setup.context_length, page_size, setup.device)
+    vision = None
+    if intake and isinstance(model, VisionLanguageModel):
+        vision = Vision(model, intake, sequences)
     # The largest step and the ladder's sizes between them reach every kernel.
     largest = StepSize(tokens=policy.token_budget, outputs=policy.token_budget, tiles=1, splits=0)
     ladder = step_sizes(model.head_shape, policy.row_count, policy.token_budget)
@@ -87,17 +106,19 @@ def _assemble(model: Model, pooling: Pooling, options: EngineOptions) -> Engine:
         ladder = [replace(size, tiles=1, splits=0) for size in ladder]
 
     def rehearse(sizes: Sequence[StepSize]) -> None:
-        runner = Runner(model, pooling, sequences, page_count=0)
+        runner = Runner(model, pooling, sequences, 0, vision)
         for size in sizes:
             runner.rehearse(size)
+
+    def largest_step() -> None:
+        with vision.at_its_fullest(policy.image_cache_tokens) if vision else nullcontext():
+            rehearse([largest])
 
     if on_gpu:
         with setup.kernels.compiling():
             rehearse([largest, *ladder])
-    pool, context_length = _size_cache(
-        model, options, policy, page_size, largest_step=lambda: rehearse([largest])
-    )
-    runner = Runner(model, pooling, sequences, pool.page_count)
+    pool, context_length = _size_cache(model, options, policy, page_size, largest_step)
+    runner = Runner(model, pooling, sequences, pool.page_count, vision)
     if on_gpu:  # Run every kernel once, so that none compiles or loads while serving.
         runner.rehearse(largest)
         if model.causal and not options.enforce_eager:
@@ -111,8 +132,9 @@ def _assemble(model: Model, pooling: Pooling, options: EngineOptions) -> Engine:
         embedding_size=model.state_size,
         generates=isinstance(model, GenerativeModel),
         reranks=isinstance(model, Reranker),
+        sees=vision is not None,
     )
-    return Engine(Scheduler(policy, pool), runner, capabilities, weights_digest(model))
+    return Engine(Scheduler(policy, pool), runner, capabilities, weights_digest(model), vision)
 
 
 def _size_cache(
@@ -174,4 +196,5 @@ def _choose_policy(model: Model, pooling: Pooling, options: EngineOptions) -> Po
         caches_prefixes=options.enable_prefix_caching and model.causal,
         causal=model.causal,
         pools_every_token=pooling.mode != "lasttoken",
+        image_cache_tokens=max(options.image_cache_tokens, model.setup.context_length),
     )

@@ -2,6 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# One image's views, each [height, width, 3]: resized, and not yet normalized.
+Pixels = Sequence["NDArray[np.uint8]"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,6 +52,43 @@ class Embedding:
     second_segment: int | None = None  # in a pair of texts, the position where the second begins
 
 
+class ImageKey(NamedTuple):
+    """Names an image's features. Salts keep them apart, as they do pages."""
+
+    salt: str
+    digest: str
+    rows: int
+    columns: int
+
+
+class ImageSpan(NamedTuple):
+    """The run of a prompt's ids that stands for one image."""
+
+    start: int
+    length: int
+    digest: str
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def key(self, salt: str) -> ImageKey:
+        return ImageKey(salt, self.digest, self.rows, self.columns)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageIntake:
+    """What an engine must know of the image processor."""
+
+    feature_id: int  # within a span, each of these ids takes one of the tower's features
+    mean: Sequence[float]
+    std: Sequence[float]
+    largest_grid: tuple[int, int]
+    largest_views: Sequence[tuple[int, int]]  # each a height and a width
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Submission:
     """One choice or one embedding. An id is never used twice: its steps can outlive its ending."""
@@ -52,3 +97,4 @@ class Submission:
     prompt: Sequence[int]
     task: Generation | Embedding
     cache_salt: str = ""
+    images: Sequence[ImageSpan] = ()

@@ -11,6 +11,7 @@ MAX_LOGIT_BIAS_ENTRIES = 1024
 MAX_CACHE_SALT_LENGTH = 1024
 MAX_ALTERNATIVES = 20
 MAX_GRAMMAR_LENGTH = 2**20
+MAX_IMAGES = 32
 
 
 def validate(submission: Submission, capabilities: Capabilities) -> None:
@@ -24,6 +25,7 @@ def validate(submission: Submission, capabilities: Capabilities) -> None:
         )
     check_ids("prompt", submission.prompt, capabilities.vocabulary_size)
     _check_size("cache_salt", len(submission.cache_salt), "characters", MAX_CACHE_SALT_LENGTH)
+    _check_images(submission, capabilities)
     match submission.task:
         case Generation() as generation:
             _check_generation(generation, length, capabilities)
@@ -40,6 +42,17 @@ def check_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
             raise InvalidSubmissionError(
                 field, f"holds the id {extreme}; ids run from 0 to {vocabulary_size - 1}"
             )
+
+
+def _check_images(submission: Submission, capabilities: Capabilities) -> None:
+    if submission.images and not capabilities.sees:
+        raise InvalidSubmissionError("model", "takes no images")
+    _check_size("images", len(submission.images), "images", MAX_IMAGES)
+    end = 0
+    for index, span in enumerate(submission.images):
+        if not end <= span.start < span.end <= len(submission.prompt) or min(span[3:]) < 0:
+            raise InvalidSubmissionError(f"images[{index}]", "is out of order, or out of range")
+        end = span.end
 
 
 def _check_generation(task: Generation, prompt_length: int, capabilities: Capabilities) -> None:

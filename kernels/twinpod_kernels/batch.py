@@ -9,7 +9,7 @@ from torch import Tensor
 class Batch:
     """The tokens of one step, packed end to end. A request's tokens are adjacent and in order.
 
-    Every tensor is int32, on the device. Tokens that pad a batch appear in no work item, so what
+    Every index is int32, on the device. Tokens that pad a batch appear in no work item, so what
     attention returns for them is undefined.
     """
 
@@ -19,6 +19,9 @@ class Batch:
     page_table: Tensor  # [rows, pages]
     page_size: int
     second_segments: Tensor | None = None  # [rows] where a pair's second text begins
+    rope_axes: Tensor | None = None  # [tokens, 3] each token's time, row and column
+    # In place of the model's rope: a table, and this batch with positions that index it.
+    own_rope: tuple[Tensor, "Batch"] | None = None
     tiles: Tensor  # [tiles, TILE_FIELDS] see `attention_work`
     splits: Tensor  # [splits, SPLIT_FIELDS] see `attention_work`
     outputs: Tensor | None  # [outputs] the tokens whose final states are wanted; None for all

@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass, fields
 from datetime import timedelta
 from typing import Any
 
-from twinpod.v1 import engine_pb2, generate_pb2, usage_pb2
+import numpy as np
+
+from twinpod.v1 import engine_pb2, generate_pb2, prompt_pb2, usage_pb2
 from twinpod_engine.report import Capabilities, Ending, Load, Logprobs, Outcome
-from twinpod_engine.submission import Embedding, Generation, Sampling, Submission
+from twinpod_engine.submission import Embedding, Generation, ImageSpan, Pixels, Sampling, Submission
 from twinpod_services.errors import CallError, Code, invalid
 
 PROTOCOL_VERSION = 1
@@ -42,6 +44,7 @@ def write_welcome(welcome: Welcome) -> engine_pb2.Welcome:
         embedding_size=welcome.capabilities.embedding_size,
         generates=welcome.capabilities.generates,
         reranks=welcome.capabilities.reranks,
+        sees=welcome.capabilities.sees,
     )
 
 
@@ -56,13 +59,17 @@ def read_welcome(message: engine_pb2.Welcome) -> Welcome:
             embedding_size=message.embedding_size,
             generates=message.generates,
             reranks=message.reranks,
+            sees=message.sees,
         ),
     )
 
 
 def write_submission(submission: Submission) -> engine_pb2.Submission:
     message = engine_pb2.Submission(
-        id=submission.id, prompt_ids=submission.prompt, cache_salt=submission.cache_salt
+        id=submission.id,
+        prompt_ids=submission.prompt,
+        cache_salt=submission.cache_salt,
+        images=map(write_span, submission.images),
     )
     match submission.task:
         case Generation() as task:
@@ -102,7 +109,29 @@ def read_submission(message: engine_pb2.Submission, id: int) -> Submission:
         task = Embedding(**present(message.embedding, "dimensions", "normalize", "second_segment"))
     else:
         raise invalid("task", "is required")
-    return Submission(id=id, prompt=message.prompt_ids[:], task=task, cache_salt=message.cache_salt)
+    images = [ImageSpan(s.start, s.length, s.digest, s.rows, s.columns) for s in message.images]
+    return Submission(
+        id=id, prompt=message.prompt_ids[:], task=task, cache_salt=message.cache_salt, images=images
+    )
+
+
+def write_span(span: ImageSpan) -> prompt_pb2.ImageSpan:
+    return prompt_pb2.ImageSpan(**span._asdict())
+
+
+def write_pixels(request: engine_pb2.PixelRequest, pixels: Pixels) -> engine_pb2.Pixels:
+    views = (engine_pb2.View(width=view.shape[1], rgb=view.tobytes()) for view in pixels)
+    return engine_pb2.Pixels(request=request, views=views)
+
+
+def read_pixels(message: engine_pb2.Pixels) -> Pixels:
+    """Bytes that make no rectangle give no views, which no tower takes."""
+    try:
+        return [
+            np.frombuffer(bytearray(v.rgb), np.uint8).reshape(-1, v.width, 3) for v in message.views
+        ]
+    except ValueError:
+        return []
 
 
 def present(message: Any, *names: str) -> dict[str, Any]:
@@ -144,8 +173,9 @@ def write_timing(queue: float, prefill: float, decode: float) -> usage_pb2.Timin
 
 
 def write_ending(ending: Ending, id: int) -> engine_pb2.Ending:
-    if ending.outcome is Outcome.GRAMMAR_FAILED:
-        return write_refusal(invalid("grammar", ending.error[:_LONGEST_ERROR]), id)
+    if ending.outcome is Outcome.FAILED:
+        field, reason = ending.fault
+        return write_refusal(invalid(field, reason[:_LONGEST_ERROR]), id)
     message = engine_pb2.Ending(
         id=id,
         cached_token_count=ending.cached_token_count,

@@ -1,7 +1,9 @@
 """What the command line says of a model, in a form that can be handed to another process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from twinpod_tokenizers.bundle import Bundle, TokenizerMode
 
@@ -12,6 +14,9 @@ class ModelSource:
     folder: Path
     tokenizer_mode: TokenizerMode
     chat_template: str | None
+    image_overrides: Mapping[str, Any] | None = None
 
     def read_bundle(self) -> Bundle:
-        return Bundle.from_folder(self.folder, self.tokenizer_mode, self.chat_template)
+        return Bundle.from_folder(
+            self.folder, self.tokenizer_mode, self.chat_template, self.image_overrides
+        )

@@ -16,9 +16,9 @@ _MOST_STEPS = 10_000
 _ids = count(1)
 
 
-def start_on_cpu(folder, kernels=None, **options):
+def start_on_cpu(folder, kernels=None, intake=None, **options):
     options = {"device": "cpu", "cpu_kv_cache_gb": 0.05} | options
-    return start_engine(folder, EngineOptions(**options), kernels)
+    return start_engine(folder, EngineOptions(**options), kernels, intake)
 
 
 def spy(owner, name):
@@ -45,6 +45,7 @@ class Reply:
     submission: Submission
     tokens: list[int] = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    asked: list[str] = field(default_factory=list)  # the digests whose pixels the engine wanted
     ending: Ending | None = None
 
 
@@ -55,32 +56,36 @@ def record(report, replies):
         replies[id].tokens += tokens
     for id, logprobs in report.logprobs:
         replies[id].logprobs += logprobs
+    for id, digest in report.pixel_requests:
+        replies[id].asked.append(digest)
     for ending in report.endings:
         assert replies[ending.id].ending is None, "a request ended twice"
         replies[ending.id].ending = ending
 
 
-def serve(engine, *submissions):
-    """Give a reply for each submission."""
+def serve(engine, *submissions, pixels=None):
+    """Give a reply for each submission. `pixels` has each image's, by digest."""
     replies = {submission.id: Reply(submission) for submission in submissions}
     for submission in submissions:
         engine.submit(submission)
-    drain(engine, replies)
+    drain(engine, replies, pixels)
     return list(replies.values())
 
 
-def serve_with_preemption(engine, *submissions):
+def serve_with_preemption(engine, *submissions, pixels=None):
     """Fails unless the engine had to preempt one of them."""
     with spy(Scheduler, "_preempt") as preempt:
-        replies = serve(engine, *submissions)
+        replies = serve(engine, *submissions, pixels=pixels)
     assert preempt.called
     return replies
 
 
-def drain(engine, replies):
+def drain(engine, replies, pixels=None):
     for _ in range(_MOST_STEPS):
         if not engine.busy:
             break
-        record(engine.step(), replies)
+        record(report := engine.step(), replies)
+        for id, digest in report.pixel_requests:
+            engine.supply(id, digest, pixels[digest])
     assert all(reply.ending for reply in replies.values())
     assert engine.load.used_page_count == 0

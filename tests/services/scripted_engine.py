@@ -25,7 +25,16 @@ from twinpod_services.processes import prepare_process, run_jobs
 
 
 class ScriptedEngine:
-    def __init__(self, *, checkpoint="scripted", most_requests=8192, step_seconds=0.001, **given):
+    def __init__(
+        self,
+        wait_for_briefing,
+        *,
+        checkpoint="scripted",
+        most_requests=8192,
+        step_seconds=0.001,
+        **given,
+    ):
+        wait_for_briefing()
         self.checkpoint_digest = checkpoint
         usual = {
             "context_length": 200_000,
@@ -47,9 +56,6 @@ class ScriptedEngine:
     @property
     def busy(self):
         return bool(self.running or self.endings)
-
-    def learn_vocabulary(self, vocabulary):
-        pass
 
     def submit(self, submission):
         validate(submission, self.capabilities)

@@ -93,6 +93,9 @@ def test_a_bad_line_fails_alone_with_its_number_and_only_once(run, source, targe
     statuses = {r["custom_id"]: r["response"]["status_code"] for r in results if r["response"]}
     assert statuses == {"a": 200, "d": 400}
 
+    source.write_bytes(source.read_bytes().replace(b"/v1/images", b"/v1/completions"))
+    assert "10 results; 8 are errors" in run().stderr
+
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_resumes_with_nothing_lost_or_doubled(
@@ -115,9 +118,10 @@ def test_an_interrupted_run_resumes_with_nothing_lost_or_doubled(
     assert [(id, text[:3]) for id, text in texts_of(target)] == [(id, id) for id in ids]
 
 
-def test_a_server_that_is_down_costs_no_request(run, source, target):
+def test_a_server_that_is_down_or_misnamed_costs_no_request(run, echo_pod, source, target):
     source.write_text(request("a"))
     assert "no answer from" in only_line(run(f"127.0.0.1:{free_port()}"))
+    assert "404" in only_line(run(f"{echo_pod.url}/v1/completions"))
     assert run().returncode == 0
     assert texts_of(target) == [("a", "crème a")]
 

@@ -36,7 +36,7 @@ def test_the_printed_grpcurl_line_works(parrot):
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
 def test_the_grpcurl_script_calls_every_service(parrot):
     output = subprocess.check_output([ROOT / "examples/grpcurl.sh", parrot.address], text=True)
-    for expected in ("ABILITY_CHAT", "token_ids", "values", "[user]Why"):
+    for expected in ("ABILITY_CHAT", "# TokenizeService", "values", "[user]Why"):
         assert expected in output
 
 

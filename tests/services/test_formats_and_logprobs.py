@@ -85,7 +85,7 @@ def test_seeded_replies_validate_under_ten_schemas(client):
     ],
 )
 def test_every_choice_has_the_form_asked_for(client, format, pattern):
-    parts = list(client.generate(QUESTION, format=format, n=2, max_tokens=30))
+    parts = list(client.generate(QUESTION, format=format, n=2, max_tokens=30, ignore_eos=True))
     assert re.fullmatch(pattern, text_of(parts, 0))
     assert re.fullmatch(pattern, text_of(parts, 1))
     assert parts[-1].finish_reason == FINISH_REASON_STOP

@@ -192,3 +192,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(name, changes, field, saying
 def test_a_schema_at_the_limit_of_depth_is_taken(tokenizer_of):
     chat = round_trip(tools=[Tool("a", "", nested(64))])
     assert spelt(tokenizer_of("hermes-text"), chat).count('{"a": ') == 64
+
+
+@pytest.mark.parametrize("name", ["tekken", "tekken-v13", "hermes-text"])
+def test_a_past_call_of_a_name_that_the_model_invented_encodes(name, tokenizer_of):
+    call = Message(Role.ASSISTANT, (), (ToolCall("abcDEF123", "get weather?", "{}"),))
+    answer = Message(Role.TOOL, [TextPart("No such tool")], tool_call_id="abcDEF123")
+    assert "No such tool" in spelt(tokenizer_of(name), ChatPrompt([QUESTION, call, answer]))

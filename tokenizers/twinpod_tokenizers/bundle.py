@@ -19,6 +19,7 @@ TokenizerMode = Literal["auto", "mistral", "hf"]
 
 TEKKEN_FILE = "tekken.json"
 TEMPLATE_FILE = "chat_template.jinja"
+OVERRIDES_FILE = "mm-processor-kwargs.json"
 _SENTENCEPIECE_FILE = "tokenizer.model"
 _VERSIONED_SENTENCEPIECE_FILE = re.compile(r".+\.model\.v(\d+)(m\d+)?")
 
@@ -29,7 +30,11 @@ _HUGGINGFACE_SETTINGS = (
     "added_tokens.json",
     TEMPLATE_FILE,
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
+# Yi-VL keeps its tower's settings in a folder. In a bundle they are vit.config.json, and so on.
+_TOWER_SETTINGS = re.compile(r"vit/[^/]+/((?:preprocessor_)?config\.json)")
 # Best first. A repository often holds one vocabulary in several of these.
 _HUGGINGFACE_LAYOUTS = (
     ("tokenizer.json",),
@@ -56,13 +61,18 @@ class Bundle:
 
     @classmethod
     def from_folder(
-        cls, folder: Path | str, mode: TokenizerMode = "auto", chat_template: str | None = None
+        cls,
+        folder: Path | str,
+        mode: TokenizerMode = "auto",
+        chat_template: str | None = None,
+        image_overrides: Mapping[str, Any] | None = None,
     ) -> Self:
         """Reads a model's folder. `chat_template` is Jinja source that replaces the model's."""
         folder = Path(folder)
         try:
-            names = bundle_file_names((path.name for path in folder.iterdir()), mode)
-            files = {name: (folder / name).read_bytes() for name in names}
+            paths = [*folder.iterdir(), *folder.glob("vit/*/*")]
+            names = bundle_file_names((path.relative_to(folder).as_posix() for path in paths), mode)
+            files = {_TOWER_SETTINGS.sub(r"vit.\1", n): (folder / n).read_bytes() for n in names}
         except OSError as error:
             raise BundleError(f"cannot read {error.filename}: {error.strerror}") from error
 
@@ -77,6 +87,8 @@ class Bundle:
                     f"{name} has its own chat format: --chat-template needs --tokenizer-mode hf"
                 )
             files[TEMPLATE_FILE] = chat_template.encode()
+        if image_overrides:
+            files[OVERRIDES_FILE] = json.dumps(image_overrides, sort_keys=True).encode()
         return cls(files)
 
     @cached_property
@@ -105,13 +117,13 @@ class Bundle:
 
 def bundle_file_names(names: Iterable[str], mode: TokenizerMode = "auto") -> list[str]:
     """Picks a bundle's files from the listing of a folder or a repository."""
-    present = {name for name in names if "/" not in name}
+    present = {name for name in names if "/" not in name or _TOWER_SETTINGS.fullmatch(name)}
     if mode != "hf" and (mistral_file := mistral_file_name(present)):
         wanted = [mistral_file]
     elif mode == "mistral":
         wanted = [_SENTENCEPIECE_FILE]
     elif layout := next(filter(present.issuperset, _HUGGINGFACE_LAYOUTS), None):
-        wanted = [*layout, *_HUGGINGFACE_SETTINGS]
+        wanted = [*layout, *_HUGGINGFACE_SETTINGS, *filter(_TOWER_SETTINGS.fullmatch, present)]
     else:
         wanted = []
     return sorted(present & {*wanted, *_MODEL_SETTINGS})

@@ -41,8 +41,8 @@ def _check_message(field: str, message: Message) -> None:
             raise InvalidPromptError(f"{field}.tool_calls", "only an assistant makes calls")
         if any(isinstance(part, ReasoningPart) for part in message.content):
             raise InvalidPromptError(f"{field}.content", "only an assistant has reasoning")
-    for index, call in enumerate(message.tool_calls):
-        _check_name(f"{field}.tool_calls[{index}].name", call.name)
+    if message.images and message.role not in (Role.USER, Role.TOOL):
+        raise InvalidPromptError(f"{field}.content", "only a user or a tool shows images")
     if message.role == Role.TOOL and not message.tool_call_id:
         raise InvalidPromptError(f"{field}.tool_call_id", "must say which call this answers")
 

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from twinpod_tokenizers.call_ids import as_mistral_id
 from twinpod_tokenizers.errors import InvalidPromptError
-from twinpod_tokenizers.prompts import ChatPrompt, Message, Role
+from twinpod_tokenizers.prompts import ChatPrompt, ImagePart, Message, Role
 
 
 def normalize_chat(chat: ChatPrompt) -> ChatPrompt:
@@ -15,7 +15,7 @@ def normalize_chat(chat: ChatPrompt) -> ChatPrompt:
         replace(
             message,
             role=Role.SYSTEM if message.role == Role.DEVELOPER else message.role,
-            content=[part for part in message.content if part.text],
+            content=[part for part in message.content if isinstance(part, ImagePart) or part.text],
         )
         for message in chat.messages
     ]
@@ -35,11 +35,28 @@ def normalize_chat(chat: ChatPrompt) -> ChatPrompt:
 
 def simpler_chats(chat: ChatPrompt) -> Iterator[ChatPrompt]:
     """Ever simpler forms of a chat, for a format that refuses it. Each differs from the last."""
-    for simplify in (_one_system_message, _short_call_ids, _calls_without_text):
+    for simplify in (
+        _images_from_the_user,
+        _one_system_message,
+        _short_call_ids,
+        _calls_without_text,
+    ):
         messages = simplify(list(chat.messages))
         if messages and messages != chat.messages:
             chat = replace(chat, messages=messages)
             yield chat
+
+
+def _images_from_the_user(messages: list[Message]) -> list[Message]:
+    """The images in a run of tools' results go into a user's message after it."""
+    moved: list[Message] = []
+    for is_result, group in groupby(messages, key=lambda message: message.role == Role.TOOL):
+        run = list(group)
+        if is_result and (images := [image for message in run for image in message.images]):
+            run = [replace(m, content=[p for p in m.content if p not in images]) for m in run]
+            run.append(Message(Role.USER, images))
+        moved += run
+    return moved
 
 
 def _one_system_message(messages: list[Message]) -> list[Message]:

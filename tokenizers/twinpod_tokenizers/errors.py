@@ -11,6 +11,10 @@ class PluginError(Exception):
     """A tool parser cannot be loaded, or is not known."""
 
 
+class ImageError(Exception):
+    """An image cannot be had, or cannot be used. The message follows the image's name."""
+
+
 class InvalidPromptError(ValueError):
     """The caller's prompt cannot be encoded. `field` is a path inside it, such as `chat`."""
 

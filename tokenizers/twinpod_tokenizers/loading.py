@@ -1,12 +1,20 @@
 """Chooses and loads the tokenizer that a bundle describes."""
 
-from twinpod_tokenizers.bundle import Bundle, mistral_file_name
+from twinpod_tokenizers.bundle import OVERRIDES_FILE, Bundle, mistral_file_name
 from twinpod_tokenizers.errors import BundleError, one_line
 from twinpod_tokenizers.huggingface.tokenizer import HuggingFaceTokenizer
+from twinpod_tokenizers.images.settings import ImageSettings
 from twinpod_tokenizers.tokenizer import Tokenizer
 
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer:
+    tokenizer = _load(bundle)
+    if OVERRIDES_FILE in bundle.files and tokenizer.image_processor is None:
+        raise BundleError("--mm-processor-kwargs is set, but the model takes no images")
+    return tokenizer
+
+
+def _load(bundle: Bundle) -> Tokenizer:
     mistral_file = mistral_file_name(bundle.files)
     try:
         return _load_mistral(bundle, mistral_file) if mistral_file else HuggingFaceTokenizer(bundle)
@@ -22,4 +30,4 @@ def _load_mistral(bundle: Bundle, file_name: str) -> Tokenizer:
     from twinpod_tokenizers.mistral import MistralTokenizer
 
     with bundle.unpacked() as folder:
-        return MistralTokenizer(folder / file_name)
+        return MistralTokenizer(folder / file_name, ImageSettings(bundle))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from mistral_common.tokens.tokenizers import base, mistral
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from twinpod_tokenizers.errors import InvalidPromptError, one_line
-from twinpod_tokenizers.mistral_chats import mistral_request
+from twinpod_tokenizers.images.pixtral import NativePixtral
+from twinpod_tokenizers.images.settings import ImageSettings
+from twinpod_tokenizers.mistral_chats import PlaceholderEncoder, mistral_request
 from twinpod_tokenizers.prompts import ChatPrompt, FillInMiddlePrompt, Role, TextPart
 from twinpod_tokenizers.spellings import SpellingFinder
 from twinpod_tokenizers.text_bounds import TextBounds
@@ -28,7 +31,7 @@ _UNNORMALIZED_TEXT = "a  \N{FULLWIDTH LATIN CAPITAL LETTER A}\t\x01 "
 class MistralTokenizer(Tokenizer):
     """mistral_common lays a chat out in ids, never in text, so content cannot forge a token."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, image_settings: ImageSettings) -> None:
         self._formats: mistral.MistralTokenizer[Any, Any, Any, Any, base.Tokenized] = (
             mistral.MistralTokenizer.from_file(file, mode=ValidationMode.serving)
         )
@@ -49,12 +52,24 @@ class MistralTokenizer(Tokenizer):
         self._opening_ids = [model.bos_id]
         self._closing_ids = []
         self._spellings = SpellingFinder(self.vocabulary.special_tokens)
+        self.image_processor = self._take_over_images(image_settings)
 
     def writes(self, marker: str) -> bool:
         version = int(self._model.version.value.removeprefix("v"))
         return marker in self.vocabulary.special_tokens and version >= _FIRST_VERSIONS.get(
             marker, 1
         )
+
+    def _take_over_images(self, settings: ImageSettings) -> NativePixtral | None:
+        """mistral_common is left to say where an image goes, and sees none of its pixels."""
+        layout = self._formats.instruct_tokenizer
+        if (encoder := layout.image_encoder) is None:
+            return None
+        sizes = encoder.image_config
+        layout.image_encoder = PlaceholderEncoder(sizes, encoder.special_ids)
+        cell = sizes.image_patch_size * sizes.spatial_merge_size
+        encode = partial(self._encode_text, parse_special_tokens=True)
+        return NativePixtral(settings, encode, cell, sizes.max_image_size)
 
     def _encode_text(self, text: str, parse_special_tokens: bool) -> list[int]:
         runs = self._encode_runs(text, parse_special_tokens)

@@ -1,16 +1,37 @@
 """A chat as mistral_common's request."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from mistral_common.protocol.instruct import messages, tool_calls
-from mistral_common.protocol.instruct.chunk import ContentChunk, TextChunk, ThinkChunk
+from mistral_common.protocol.instruct.chunk import ContentChunk, ImageChunk, TextChunk, ThinkChunk
 from mistral_common.protocol.instruct.request import ChatCompletionRequest, ReasoningEffort
+from mistral_common.tokens.tokenizers.image import ImageEncoder, ImageEncoding
+from PIL import Image
 
 from twinpod_tokenizers.call_ids import as_mistral_id
 from twinpod_tokenizers.errors import InvalidPromptError
-from twinpod_tokenizers.prompts import ChatPrompt, Message, Role, TextPart, Tool, ToolCall
+from twinpod_tokenizers.prompts import (
+    ChatPrompt,
+    ImagePart,
+    Message,
+    Part,
+    ReasoningPart,
+    Role,
+    TextPart,
+    Tool,
+    ToolCall,
+)
+
+
+class PlaceholderEncoder(ImageEncoder):
+    """Gives one token for any image."""
+
+    def __call__(self, content: object) -> ImageEncoding:
+        return ImageEncoding(tokens=[self.special_ids.img], image=np.empty(0))
 
 
 def mistral_request(chat: ChatPrompt, takes_reasoning: bool) -> ChatCompletionRequest[Any]:
@@ -36,11 +57,8 @@ def mistral_request(chat: ChatPrompt, takes_reasoning: bool) -> ChatCompletionRe
 def _message(
     message: Message, names: Mapping[str, str], takes_reasoning: bool, left_open: bool
 ) -> messages.ChatMessage:
-    chunks: list[ContentChunk] = [
-        TextChunk(text=part.text) if isinstance(part, TextPart) else ThinkChunk(thinking=part.text)
-        for part in message.content
-        if takes_reasoning or isinstance(part, TextPart)
-    ]
+    parts = (p for p in message.content if takes_reasoning or not isinstance(p, ReasoningPart))
+    chunks = list(map(_chunk, parts))
     match message.role:
         case Role.SYSTEM | Role.DEVELOPER:
             return messages.SystemMessage(content=chunks or "")
@@ -55,13 +73,28 @@ def _message(
             return messages.ToolMessage(
                 content=chunks or "",
                 tool_call_id=as_mistral_id(message.tool_call_id),
-                name=names.get(message.tool_call_id),
+                name=_plain(names[message.tool_call_id]) if message.tool_call_id in names else None,
             )
 
 
+def _chunk(part: Part) -> ContentChunk:
+    match part:
+        case TextPart(text):
+            return TextChunk(text=text)
+        case ReasoningPart(text):
+            return ThinkChunk(thinking=text)
+        case ImagePart():
+            return ImageChunk(image=Image.new("RGB", (1, 1)))
+
+
 def _call(call: ToolCall) -> tool_calls.ToolCall:
-    function = tool_calls.FunctionCall(name=call.name, arguments=call.arguments or "{}")
+    function = tool_calls.FunctionCall(name=_plain(call.name), arguments=call.arguments or "{}")
     return tool_calls.ToolCall(id=as_mistral_id(call.id), function=function)
+
+
+def _plain(name: str) -> str:
+    """A model can invent a name that its format refuses, and the chat must still go on."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
 
 
 def _tool(tool: Tool) -> tool_calls.Tool:

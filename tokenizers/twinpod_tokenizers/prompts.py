@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 
 class Role(StrEnum):
@@ -23,6 +23,15 @@ class TextPart:
 @dataclass(frozen=True, slots=True)
 class ReasoningPart:
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ImagePart:
+    source: bytes | str  # a file's contents, or a URL
+    field: str = "image"  # its path in the request, for errors
+
+
+Part = TextPart | ReasoningPart | ImagePart
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +55,17 @@ class Tool:
 @dataclass(frozen=True, slots=True)
 class Message:
     role: Role
-    content: Sequence[TextPart | ReasoningPart] = ()
+    content: Sequence[Part] = ()
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""  # the call that a tool's message answers
     name: str = ""
 
+    @property
+    def images(self) -> Sequence[ImagePart]:
+        return [part for part in self.content if isinstance(part, ImagePart)]
+
     def texts(self) -> Iterator[str]:
-        yield from (part.text for part in self.content)
+        yield from (part.text for part in self.content if not isinstance(part, ImagePart))
         yield from (
             text for call in self.tool_calls for text in (call.id, call.name, call.arguments)
         )
@@ -64,11 +77,13 @@ class TextPrompt:
     text: str
     add_special_tokens: bool = True
     parse_special_tokens: bool = True
+    images: Sequence[ImagePart] = ()  # one for each placeholder
 
 
 @dataclass(frozen=True, slots=True)
 class TokensPrompt:
     ids: Sequence[int]
+    images: Sequence[ImagePart] = ()  # one for each placeholder
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +93,10 @@ class ChatPrompt:
     tools: Sequence[Tool] = ()
     reasoning_effort: str = ""
     template_arguments: str = ""  # a JSON object
+
+    @property
+    def images(self) -> Sequence[ImagePart]:
+        return [image for message in self.messages for image in message.images]
 
     def texts(self) -> Iterator[str]:
         """All that the caller wrote."""
@@ -99,6 +118,7 @@ class ChatPrompt:
 class FillInMiddlePrompt:
     prefix: str
     suffix: str
+    images: ClassVar[Sequence[ImagePart]] = ()
 
 
 Prompt = TextPrompt | TokensPrompt | ChatPrompt | FillInMiddlePrompt

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
+from operator import countOf
 from typing import Literal, TypeVar
 
 from twinpod_tokenizers.chat_checks import check_chat, check_unicode
 from twinpod_tokenizers.chat_shapes import normalize_chat, simpler_chats
 from twinpod_tokenizers.errors import InvalidPromptError
+from twinpod_tokenizers.images.processor import ImageProcessor
 from twinpod_tokenizers.prompts import (
     ChatPrompt,
     FillInMiddlePrompt,
@@ -34,22 +36,27 @@ class Tokenizer(ABC):
     takes_chat: bool
     takes_tools: bool
     takes_fill_in_middle: bool
+    image_processor: ImageProcessor | None
 
     _bounds: TextBounds
     _opening_ids: Sequence[int]  # what `add_special_tokens` puts before a text
     _closing_ids: Sequence[int]  # and after it
 
     def encode(self, prompt: Prompt) -> list[int]:
+        """An image is one placeholder here. `place_images` gives it its ids."""
         self._check(prompt)
         match prompt:
             case TextPrompt():
                 ids = self._encode_text(prompt.text, prompt.parse_special_tokens)
+                self._check_placeholders("images", prompt, ids)
                 opening, closing = self._surroundings(prompt, ids)
                 return [*opening, *ids, *closing]
             case TokensPrompt():
+                if prompt.images:
+                    self._check_placeholders("images", prompt, prompt.ids)
                 return list(prompt.ids)
             case ChatPrompt():
-                return _in_an_accepted_shape(self._encode_chat, prompt)
+                return _in_an_accepted_shape(self._encode_with_every_image, prompt)
             case FillInMiddlePrompt():
                 return self._encode_fill_in_middle(prompt)
 
@@ -64,13 +71,14 @@ class Tokenizer(ABC):
 
     def encode_truncated(self, prompt: Prompt, limit: int) -> list[int]:
         """At most `limit` ids. A text loses its end but keeps the special tokens around it."""
-        if not isinstance(prompt, TextPrompt):
+        if not isinstance(prompt, TextPrompt) or prompt.images:
             return self.encode(prompt)[:limit]
         self._check(prompt)
         for head in self._bounds.heads(prompt.text, limit):
             ids = self._encode_text(head, prompt.parse_special_tokens)
             if len(ids) >= limit:
                 break
+        self._check_placeholders("images", prompt, ids)
         opening, closing = self._surroundings(prompt, ids)
         room = max(limit - len(opening) - len(closing), 0)
         return [*opening, *ids[:room], *closing][:limit]
@@ -133,6 +141,19 @@ class Tokenizer(ABC):
     @abstractmethod
     def _encode_fill_in_middle(self, prompt: FillInMiddlePrompt) -> list[int]: ...
 
+    def _encode_with_every_image(self, chat: ChatPrompt) -> list[int]:
+        """A template can pass over an image in a place where it expects none."""
+        ids = self._encode_chat(chat)
+        self._check_placeholders("chat", chat, ids)
+        return ids
+
+    def _check_placeholders(self, field: str, prompt: Prompt, ids: Sequence[int]) -> None:
+        if not (processor := self.image_processor):
+            return
+        if (count := countOf(ids, processor.placeholder_id)) != len(prompt.images):
+            reason = f"{len(prompt.images)} images are given for {count} of {processor.spelling}"
+            raise InvalidPromptError(field, reason)
+
     def _surroundings(
         self, prompt: TextPrompt, ids: Sequence[int]
     ) -> tuple[Sequence[int], Sequence[int]]:
@@ -143,6 +164,8 @@ class Tokenizer(ABC):
         return self._opening_ids, self._closing_ids
 
     def _check(self, prompt: Prompt) -> None:
+        if self.image_processor is None and prompt.images:
+            raise InvalidPromptError("", "the model takes no images")
         match prompt:
             case TextPrompt():
                 check_unicode("text", prompt.text)

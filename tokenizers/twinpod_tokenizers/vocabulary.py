@@ -32,6 +32,15 @@ class Vocabulary:
         return self.token_bytes[token_id] if token_id < self.size else b""
 
     @cached_property
+    def control_tokens(self) -> Mapping[str, int]:
+        """Those that a grammar matches by id, and never as text. Qwen's tags are not special."""
+        tags = (tag for tag in ("<think>", "</think>") if tag.encode() in self.token_bytes)
+        return {
+            **{tag: self.token_bytes.index(tag.encode()) for tag in tags},
+            **self.special_tokens,
+        }
+
+    @cached_property
     def text_bytes(self) -> Sequence[bytes]:
         """`token_bytes`, with nothing for the special tokens."""
         special_ids = set(self.special_tokens.values())

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from threading import Lock
 
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from twinpod_engine.grammars import trial
@@ -37,24 +38,27 @@ class Compiler:
         eos_ids = sorted(id for id in vocabulary.eos_ids if id < size)
         wrapper = TokenizerWrapper(_Speller(vocabulary, size, eos_ids[0]))
         self._tokenizer = LLTokenizer(wrapper, eos_token=eos_ids)
-        self._compile = lru_cache(_GRAMMARS_KEPT)(self._compile_anew)
+        self._compiled = LRUCache[str, LLMatcher](_GRAMMARS_KEPT)
+        self._compile = cached(self._compiled, key=str, lock=Lock())(self._compile_anew)
+
+    def knows(self, grammar: str) -> bool:
+        return grammar in self._compiled
 
     def matcher(self, grammar: str, reply: Sequence[int]) -> LLMatcher:
         """Give a matcher that has read the reply so far. Raises GrammarError."""
-        compiled = self._compile(grammar)
-        if isinstance(compiled, str):
-            raise GrammarError(compiled)
-        matcher = compiled.deep_copy()
+        matcher = self._compile(grammar).deep_copy()
         if not matcher.consume_tokens(list(reply)):
             raise GrammarError("the reply so far does not follow it")
         return matcher
 
-    def _compile_anew(self, grammar: str) -> LLMatcher | str:
+    def _compile_anew(self, grammar: str) -> LLMatcher:
         grammar = f"{grammar}\n{_OPTIONS}"
         if objection := trial.objection(grammar, self.size):
-            return objection
+            raise GrammarError(objection)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        return matcher.get_error() or matcher
+        if error := matcher.get_error():
+            raise GrammarError(error)
+        return matcher
 
 
 class _Speller:

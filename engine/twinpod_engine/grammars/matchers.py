@@ -1,7 +1,7 @@
 """Where each request stands in its grammar, and so which tokens it may draw next."""
 
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import compress
 
 from llguidance import LLExecutor, LLMatcher
@@ -21,22 +21,21 @@ class Matchers:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._compiling_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammars")
+        self._copying_thread = ThreadPoolExecutor(1, thread_name_prefix="known-grammars")
         self._masking_threads = LLExecutor(_THREADS)
         self._compiling: dict[int, Future[LLMatcher]] = {}
         self._matchers: dict[int, LLMatcher] = {}
 
     def start_compiling(self, id: int, task: Generation) -> None:
         assert task.grammar is not None
-        self._compiling[id] = self._compiling_threads.submit(
+        known = self._compiler.knows(task.grammar)
+        self._compiling[id] = (self._copying_thread if known else self._compiling_threads).submit(
             self._compiler.matcher, task.grammar, task.generated
         )
 
-    def compiled(self, patience: float) -> Iterator[tuple[int, str | None]]:
+    def compiled(self) -> Iterator[tuple[int, str | None]]:
         """Give each request whose compiling has ended since the last call, and any error."""
-        if not self._compiling:
-            return
-        done, _ = wait(self._compiling.values(), patience, FIRST_COMPLETED)
-        for id in [id for id, future in self._compiling.items() if future in done]:
+        for id in [id for id, future in self._compiling.items() if future.done()]:
             future = self._compiling.pop(id)
             if error := future.exception():
                 yield id, str(error)

@@ -22,7 +22,8 @@ class CausalAttention(nn.Module):
         self.qkv = Linear(setup, setup.config.hidden_size, queries, keys, keys, bias=bias)
 
     def forward(self, x: Tensor, norm: RMSNorm, batch: Batch, cache: Tensor) -> Tensor:
-        queries = self.qkv(x, norm=norm, then=RopeAndCache(self.rope, cache, batch))
+        table, places = batch.own_rope or (self.rope, batch)
+        queries = self.qkv(x, norm=norm, then=RopeAndCache(table, cache, places))
         return self.kernels.attend_to_cache(queries, cache, batch, self.window).flatten(1)
 
 

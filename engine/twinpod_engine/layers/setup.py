@@ -13,7 +13,8 @@ from twinpod_kernels.kernel_set import Kernels
 class ModelSetup:
     """The one argument of a model's constructor. It only ever gains fields."""
 
-    config: Any  # transformers' configuration object for the checkpoint
+    config: Any  # transformers' configuration object for the language model
+    whole_config: Any = None  # the same for the whole checkpoint, which may have a tower too
     kernels: Kernels
     dtype: torch.dtype
     device: torch.device

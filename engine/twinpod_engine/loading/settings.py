@@ -1,5 +1,6 @@
 """Reads a checkpoint's settings: the model's, and the pooling that sentence-transformers saves."""
 
+import copy
 import json
 import sys
 from dataclasses import dataclass
@@ -40,9 +41,16 @@ def read_config(settings: dict[str, Any]) -> Any:
     if scheme := settings.get("quantization_config"):
         raise StartError(f"quantized checkpoints ({scheme.get('quant_method')}) are not supported")
     try:
-        return AutoConfig.for_model(**settings)
+        whole = AutoConfig.for_model(**copy.deepcopy(settings))
     except Exception as error:  # its validators raise many kinds
         raise StartError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    if (text := whole.get_text_config()) is not whole:
+        # Either level can say these. The outer class's own default for tying does not count.
+        text.tie_word_embeddings = settings.get("tie_word_embeddings") or getattr(
+            text, "tie_word_embeddings", False
+        )
+        text.dtype = whole.dtype or text.dtype
+    return whole
 
 
 def read_pooling(folder: Path, causal: bool) -> Pooling:

@@ -22,7 +22,9 @@ def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
     total = sum(destination.nbytes for destination in missing.values())
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=None) as bar:
         for full_name, tensor in tensors:
-            name = full_name.removeprefix(model.layout.prefix)
+            name = full_name
+            for pattern, replacement in model.layout.renames.items():
+                name = re.sub(pattern, replacement, name)
             if any(fnmatchcase(name, pattern) for pattern in model.layout.ignored):
                 continue
             if name not in missing:
@@ -54,7 +56,7 @@ def weights_digest(model: Model) -> str:
     Hashing every byte would double the loading time. Training changes nearly every value of the
     tensors that it touches, so a sample tells fine-tunes apart.
     """
-    settings = model.setup.config.to_dict()
+    settings = model.setup.whole_config.to_dict()
     del settings["transformers_version"]
     digest = hashlib.sha256(f"{model.setup.dtype}{sorted(settings.items())}".encode())
     for parameter in model.parameters():
@@ -72,6 +74,7 @@ def _destinations(model: Model) -> dict[str, Tensor]:
         numbers = re.findall(r"\b\d+\b", path)
         sources = model.layout.sources[re.sub(r"\b\d+\b", "{0}", path)]
         for kind, parameter in layer.named_parameters(recurse=False):
-            names = (f"{source.format(*numbers)}.{kind}" for source in sources)
-            destinations.update(zip(names, layer.parts(parameter), strict=True))
+            names = [f"{source.format(*numbers)}.{kind}".lstrip(".") for source in sources]
+            parts = layer.parts(parameter) if len(names) > 1 else [parameter]
+            destinations.update(zip(names, parts, strict=True))
     return destinations

@@ -10,7 +10,7 @@ from twinpod_engine.layers.attention import BidirectionalAttention
 from twinpod_engine.layers.linear import EmbeddingTable, Linear
 from twinpod_engine.layers.norm import LayerNorm
 from twinpod_engine.layers.setup import ModelSetup
-from twinpod_engine.models.model import CheckpointLayout, Model, Reranker
+from twinpod_engine.models.model import CheckpointLayout, Model, Reranker, require
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
 
@@ -29,7 +29,7 @@ LAYOUT = CheckpointLayout(
         "blocks.{0}.down": ["encoder.layer.{0}.output.dense"],
         "blocks.{0}.feed_forward_norm": ["encoder.layer.{0}.output.LayerNorm"],
     },
-    prefix="bert.",
+    renames={r"^bert\.": ""},
     ignored=["embeddings.position_ids", "pooler.*"],
 )
 
@@ -56,9 +56,9 @@ class BertModel(Model):
 
     def __init__(self, setup: ModelSetup) -> None:
         super().__init__(setup)
-        self.require("hidden_act", "gelu")
-        self.require("position_embedding_type", "absolute")
-        self.require("is_decoder", False)
+        require(setup.config, "hidden_act", "gelu")
+        require(setup.config, "position_embedding_type", "absolute")
+        require(setup.config, "is_decoder", False)
         config, width = setup.config, setup.config.hidden_size
         heads = config.num_attention_heads
         self.head_shape = HeadShape(heads, heads, width // heads, setup.dtype.itemsize)
@@ -93,7 +93,7 @@ class BertForSequenceClassification(BertModel, Reranker):
 
     def __init__(self, setup: ModelSetup) -> None:
         super().__init__(setup)
-        self.require("num_labels", 1)
+        require(setup.config, "num_labels", 1)
         width = setup.config.hidden_size
         self.summary = Linear(setup, width, width, bias=True)
         self.classifier = Linear(setup, width, 1, bias=True)

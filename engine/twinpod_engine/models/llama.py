@@ -11,7 +11,7 @@ from twinpod_engine.layers.linear import EmbeddingTable, Linear
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.rope import rope_table
 from twinpod_engine.layers.setup import ModelSetup
-from twinpod_engine.models.model import CheckpointLayout, GenerativeModel, Model
+from twinpod_engine.models.model import CheckpointLayout, GenerativeModel, Model, require
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
 from twinpod_kernels.epilogue import Residual
@@ -28,7 +28,7 @@ LAYOUT = CheckpointLayout(
         "norm": ["norm"],
         "head": ["lm_head"],
     },
-    prefix="model.",
+    renames={r"^model\.": ""},
     ignored=["*.rotary_emb.inv_freq"],
 )
 
@@ -43,8 +43,9 @@ class Block(nn.Module):
         sees_all = kinds and kinds[index] == "full_attention"
         window = None if sees_all else getattr(config, "sliding_window", None)
         bias = getattr(config, "attention_bias", False)
+        always_biased = config.model_type.startswith("qwen2")  # in q, k and v alone
         self.attention_norm = RMSNorm(setup, width, config.rms_norm_eps)
-        self.attention = CausalAttention(setup, shape, rope, window, bias)
+        self.attention = CausalAttention(setup, shape, rope, window, bias or always_biased)
         self.attention_out = Linear(setup, shape.heads * shape.head_size, width, bias=bias)
         self.feed_forward_norm = RMSNorm(setup, width, config.rms_norm_eps)
         self.feed_forward = feed_forward
@@ -65,11 +66,11 @@ class LlamaModel(Model):
 
     def __init__(self, setup: ModelSetup) -> None:
         super().__init__(setup)
-        self.require("hidden_act", "silu")
+        require(setup.config, "hidden_act", "silu")
         config, heads = setup.config, setup.config.num_attention_heads
-        head_size = config.head_dim or config.hidden_size // heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         shape = HeadShape(heads, config.num_key_value_heads, head_size, setup.dtype.itemsize)
-        rope = rope_table(setup, head_size)
+        self.rope = rope = rope_table(setup, head_size)
         self.head_shape = shape
         self.embedding = EmbeddingTable(setup, config.hidden_size, config.vocab_size)
         self.blocks = nn.ModuleList(

@@ -1,9 +1,9 @@
 """What the engine asks of an architecture."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -20,10 +20,20 @@ class CheckpointLayout:
 
     # Our layer's path, to the checkpoint's layers that are stacked in it. {0} is a block number.
     sources: Mapping[str, Sequence[str]]
-    # What the checkpoint's names may start with, or not.
-    prefix: str
+    # Regular expressions and their replacements, applied in order to the checkpoint's names.
+    renames: Mapping[str, str]
     # Glob patterns for tensors that are known to be of no use.
     ignored: Sequence[str] = ()
+
+
+ReadJson = Callable[[str], dict[str, Any]]  # takes a path within the checkpoint
+
+
+def require(config: Any, setting: str, supported: object) -> None:
+    """Stop the start if the checkpoint asks for mathematics that this model does not have."""
+    value = getattr(config, setting, supported)
+    if value != supported:
+        raise StartError(f"config.json sets {setting} to {value!r}; only {supported!r} works")
 
 
 class Model(nn.Module, ABC):
@@ -34,6 +44,11 @@ class Model(nn.Module, ABC):
     def __init__(self, setup: ModelSetup) -> None:
         super().__init__()
         self.setup = setup
+
+    @classmethod
+    def translate(cls, settings: dict[str, Any], read: ReadJson) -> dict[str, Any]:
+        """Give config.json's settings as those of a model type that transformers knows."""
+        return settings
 
     @property
     def state_size(self) -> int:
@@ -52,12 +67,6 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def forward(self, embeddings: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """Give the final states of `batch.outputs`. May overwrite `embeddings`."""
-
-    def require(self, setting: str, supported: object) -> None:
-        """Stop the start if the checkpoint asks for mathematics that this model does not have."""
-        value = getattr(self.setup.config, setting, supported)
-        if value != supported:
-            raise StartError(f"config.json sets {setting} to {value!r}; only {supported!r} works")
 
 
 class Reranker(Model):

@@ -10,13 +10,20 @@ if TYPE_CHECKING:
     from twinpod_engine.models.model import Model
 
 _MODELS = {
-    "BertForSequenceClassification": "twinpod_engine.models.bert:BertForSequenceClassification",
-    "BertModel": "twinpod_engine.models.bert:BertModel",
-    "LlamaForCausalLM": "twinpod_engine.models.llama:LlamaForCausalLM",
-    "LlamaModel": "twinpod_engine.models.llama:LlamaModel",
-    "MistralForCausalLM": "twinpod_engine.models.llama:LlamaForCausalLM",
-    "MistralModel": "twinpod_engine.models.llama:LlamaModel",
-    "MixtralForCausalLM": "twinpod_engine.models.mixtral:MixtralForCausalLM",
+    "BertForSequenceClassification": "bert:BertForSequenceClassification",
+    "BertModel": "bert:BertModel",
+    "Idefics3ForConditionalGeneration": "idefics3:Idefics3ForConditionalGeneration",
+    "LlamaForCausalLM": "llama:LlamaForCausalLM",
+    "LlamaModel": "llama:LlamaModel",
+    "LlavaForConditionalGeneration": "llava:LlavaForConditionalGeneration",
+    "LlavaLlamaForCausalLM": "llava:YiVLForCausalLM",
+    "LlavaNextForConditionalGeneration": "llava:LlavaNextForConditionalGeneration",
+    "Mistral3ForConditionalGeneration": "pixtral:Mistral3ForConditionalGeneration",
+    "MistralForCausalLM": "llama:LlamaForCausalLM",
+    "MistralModel": "llama:LlamaModel",
+    "MixtralForCausalLM": "mixtral:MixtralForCausalLM",
+    "Qwen2VLForConditionalGeneration": "qwen2_vl:Qwen2VLForConditionalGeneration",
+    "YiVLForCausalLM": "llava:YiVLForCausalLM",
 }
 
 
@@ -28,6 +35,6 @@ def model_class(names: Sequence[str]) -> "type[Model]":
     """Import the first of the named architectures that is known."""
     for name in names:
         if name in _MODELS:
-            return cast("type[Model]", resolve_name(_MODELS[name]))
+            return cast("type[Model]", resolve_name(f"twinpod_engine.models.{_MODELS[name]}"))
     wanted = " or ".join(names) or "an unnamed architecture"
     raise StartError(f"{wanted} is not supported; these are: {', '.join(architectures())}")

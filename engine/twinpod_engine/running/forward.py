@@ -13,6 +13,7 @@ from twinpod_engine.running.graphs import Graph, capture
 from twinpod_engine.running.layout import StepLayout, StepSize
 from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.transfer import Mirror, upload
+from twinpod_engine.running.vision import Overlay, Vision
 from twinpod_kernels.attention_work import SPLIT_FIELDS, TILE_FIELDS
 from twinpod_kernels.batch import Batch
 
@@ -24,10 +25,13 @@ class _Rung(NamedTuple):
 
 
 class Forward:
-    def __init__(self, model: Model, sequences: Sequences, page_count: int) -> None:
+    def __init__(
+        self, model: Model, sequences: Sequences, page_count: int, vision: Vision | None
+    ) -> None:
         """One more page than the scheduler knows takes the keys of the tokens that pad a step."""
         self._model = model
         self._sequences = sequences
+        self._vision = vision
         self._device = model.setup.device
         self._ladder: list[_Rung] = []
         slot_count = (page_count + 1) * sequences.page_size
@@ -41,15 +45,16 @@ class Forward:
         ]
         sequences.pages.cells[sequences.spare_row] = page_count
 
-    def run(self, layout: StepLayout) -> Tensor:
+    def run(self, layout: StepLayout, overlay: Overlay | None) -> Tensor:
         """Give the final states of the layout's outputs, and maybe padding after them."""
         spare_row = self._sequences.spare_row
         first = bisect_left(self._ladder, layout.size.tokens, key=lambda rung: rung.size.tokens)
-        for size, buffer, graph in self._ladder[first:]:
+        for size, buffer, graph in self._ladder[first:] if overlay is None else ():
             if size.holds(layout.size):
                 buffer.show(layout.pack(size, spare_row))
                 return graph.replay()
-        return self._launch(layout.size, upload(layout.pack(layout.size, spare_row), self._device))
+        packed = upload(layout.pack(layout.size, spare_row), self._device)
+        return self._launch(layout.size, packed, overlay)
 
     def rehearse(self, size: StepSize) -> Tensor:
         """Run a step that is all padding."""
@@ -64,7 +69,7 @@ class Forward:
     def _padding(self, size: StepSize) -> Mirror:
         return Mirror(size.padding(self._sequences.spare_row), self._device)
 
-    def _launch(self, size: StepSize, buffer: Tensor) -> Tensor:
+    def _launch(self, size: StepSize, buffer: Tensor, overlay: Overlay | None = None) -> Tensor:
         columns = size.columns(buffer)
         inputs = self._sequences.advance(columns.rows, columns.offsets, columns.steps)
         batch = Batch(
@@ -78,4 +83,7 @@ class Forward:
             splits=columns.splits.view(-1, SPLIT_FIELDS),
             outputs=None if size.outputs is None else columns.outputs,
         )
-        return self._model.forward(self._model.embed(inputs.ids), batch, self._caches)
+        embeddings = self._model.embed(inputs.ids)
+        if self._vision:
+            batch = self._vision.apply(embeddings, batch, overlay)
+        return self._model.forward(embeddings, batch, self._caches)

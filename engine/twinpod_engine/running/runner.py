@@ -18,6 +18,7 @@ from twinpod_engine.running.pooler import Pooler, Share
 from twinpod_engine.running.sampler import Sampler
 from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.transfer import download
+from twinpod_engine.running.vision import Vision
 from twinpod_engine.scheduling.plan import Masks, Plan, StepResult
 from twinpod_engine.submission import Generation
 
@@ -61,11 +62,17 @@ class Step:
 
 class Runner:
     def __init__(
-        self, model: Model, pooling: Pooling, sequences: Sequences, page_count: int
+        self,
+        model: Model,
+        pooling: Pooling,
+        sequences: Sequences,
+        page_count: int,
+        vision: Vision | None,
     ) -> None:
         self._model = model
         self._sequences = sequences
-        self._forward = Forward(model, sequences, page_count)
+        self._forward = Forward(model, sequences, page_count, vision)
+        self._vision = vision
         self._pooler = Pooler(pooling, sequences.spare_row, model.state_size, model.setup.device)
         self._sampler = Sampler(model, sequences) if isinstance(model, GenerativeModel) else None
         self._scorer = Scorer(model, sequences) if isinstance(model, GenerativeModel) else None
@@ -83,7 +90,8 @@ class Runner:
             outputs = np.concat((outputs, share.tokens))
         if spans := self._scorer.spans(plan) if self._scorer else []:
             outputs = np.concat((outputs, np.setdiff1d(sources(spans), outputs)))
-        states = self._forward.run(StepLayout(plan, outputs, self._model.head_shape))
+        overlay = self._vision.prepare(plan) if self._vision else None
+        states = self._forward.run(StepLayout(plan, outputs, self._model.head_shape), overlay)
         return Pass(plan, sampled_rows, share, spans, outputs, states)
 
     @torch.inference_mode()

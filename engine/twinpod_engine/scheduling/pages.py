@@ -2,9 +2,22 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-# A page's place in the tree: the page before it, or the salt for a first page, and its token ids.
-Edge = tuple[int | str, bytes]
+from twinpod_engine.submission import ImageSpan
+
+# A page's place in the tree: the page before it, or the salt for a first page; its token ids; and
+# the images that begin in it.
+Edge = tuple[int | str, bytes, tuple[ImageSpan, ...]]
+
+
+class Key(NamedTuple):
+    """All that a request's keys and values depend on."""
+
+    salt: str
+    tokens: "array[int]"
+    images: Sequence[ImageSpan] = ()
 
 
 class PagePool:
@@ -28,11 +41,11 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def find(self, salt: str, tokens: "array[int]", length: int) -> list[int]:
-        """Give the pages in the tree that spell the longest prefix of `tokens[:length]`."""
+    def find(self, key: Key, length: int) -> list[int]:
+        """Give the pages in the tree that spell the most of the key's first `length` tokens."""
         pages: list[int] = []
         for index in range(length // self.page_size):
-            page = self._page_at.get(self._edge(salt, tokens, pages, index))
+            page = self._page_at.get(self._edge(key, pages, index))
             if page is None:
                 break
             pages.append(page)
@@ -66,35 +79,32 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def publish(
-        self, salt: str, tokens: "array[int]", pages: list[int], published: int, length: int
-    ) -> int:
-        """Put the full pages of `tokens[:length]` in the tree, after the `published` already in it.
+    def publish(self, key: Key, pages: list[int], published: int, length: int) -> int:
+        """Put the full pages of `length` tokens in the tree, after the `published` already in it.
 
         Stops where the tree has another page with the same tokens. Gives the new count.
         """
         for index in range(published, length // self.page_size):
-            edge = self._edge(salt, tokens, pages, index)
+            edge = self._edge(key, pages, index)
             if edge in self._page_at:
                 break
             self._page_at[edge], self._edge_of[pages[index]] = pages[index], edge
             published += 1
         return published
 
-    def retire(
-        self, salt: str, tokens: "array[int]", pages: list[int], published: int, length: int
-    ) -> None:
-        """Release the pages, leaving all of `tokens[:length]` in the tree."""
+    def retire(self, key: Key, pages: list[int], published: int, length: int) -> None:
+        """Release the pages, leaving all of the key's first `length` tokens in the tree."""
         pages = pages.copy()
         full = length // self.page_size
-        while (published := self.publish(salt, tokens, pages, published, length)) < full:
-            twin = self._page_at[self._edge(salt, tokens, pages, published)]
+        while (published := self.publish(key, pages, published, length)) < full:
+            twin = self._page_at[self._edge(key, pages, published)]
             self.hold([twin])
             self.release([pages[published]])
             pages[published] = twin
             published += 1
         self.release(pages)
 
-    def _edge(self, salt: str, tokens: "array[int]", pages: list[int], index: int) -> Edge:
-        start = index * self.page_size
-        return pages[index - 1] if index else salt, tokens[start : start + self.page_size].tobytes()
+    def _edge(self, key: Key, pages: list[int], index: int) -> Edge:
+        start, end = index * self.page_size, (index + 1) * self.page_size
+        images = tuple(s for s in key.images if start <= s.start < end) if key.images else ()
+        return pages[index - 1] if index else key.salt, key.tokens[start:end].tobytes(), images

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinpod_engine.report import Logprobs
-from twinpod_engine.submission import Embedding, Generation
+from twinpod_engine.submission import Embedding, Generation, ImageKey, ImageSpan, Pixels
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,6 +20,16 @@ class Admission:
     prompt_length: int
     computed: int
     task: Generation | Embedding
+    salt: str = ""
+    images: Sequence[ImageSpan] = ()
+
+
+class Encoding(NamedTuple):
+    """An image for the tower, whose features are then kept until they are evicted."""
+
+    key: ImageKey
+    span: ImageSpan
+    pixels: Pixels
 
 
 class PageGrant(NamedTuple):
@@ -49,6 +59,8 @@ class Plan:
     yields: Sequence[int]  # the most tokens that the step may give
     decode_count: int
     shared_prefixes: Sequence[SharedPrefix]
+    evictions: Sequence[ImageKey] = ()
+    encodings: Sequence[Encoding] = ()
 
 
 class Masks(NamedTuple):

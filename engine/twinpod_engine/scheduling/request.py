@@ -2,10 +2,12 @@
 
 import time
 from array import array
+from collections import deque
 from collections.abc import Sequence
 
 from twinpod_engine.report import Ending, Logprobs, Outcome
-from twinpod_engine.submission import Generation, Submission
+from twinpod_engine.scheduling.pages import Key
+from twinpod_engine.submission import Generation, ImageKey, ImageSpan, Pixels, Submission
 
 
 class Request:
@@ -17,9 +19,9 @@ class Request:
     def __init__(self, submission: Submission) -> None:
         self.id = submission.id
         self.task = task = submission.task
-        self.salt = submission.cache_salt
         self.prompt_length = len(submission.prompt)
         self.tokens = array("i", submission.prompt)  # those that the host has seen
+        self.key = Key(submission.cache_salt, self.tokens, submission.images)
         self.max_length = self.prompt_length
         self._stop_ids: frozenset[int] = frozenset()
         self._scored = self.prompt_length  # no token before this position needs its logprobs
@@ -44,6 +46,8 @@ class Request:
         self.row: int | None = None
         self.pages: list[int] = []
         self.published = 0  # how many of those are in the radix tree
+        self.pixels: dict[ImageKey, Pixels] = {}  # those that it was sent, until it is admitted
+        self.held_images: deque[tuple[ImageKey, ImageSpan]] = deque()
 
         self.cached_token_count = 0
         self.submitted_at = time.monotonic()
@@ -96,7 +100,9 @@ class Request:
             return Outcome.STOP
         return Outcome.LENGTH if len(self.tokens) == self.max_length else None
 
-    def ending(self, outcome: Outcome, embedding: Sequence[float] = (), error: str = "") -> Ending:
+    def ending(
+        self, outcome: Outcome, embedding: Sequence[float] = (), fault: tuple[str, str] = ("", "")
+    ) -> Ending:
         now = time.monotonic()
         admitted_at, first_token_at = self.admitted_at or now, self.first_token_at or now
         return Ending(
@@ -107,5 +113,5 @@ class Request:
             prefill_seconds=first_token_at - admitted_at,
             decode_seconds=now - first_token_at,
             embedding=embedding,
-            error=error,
+            fault=fault,
         )

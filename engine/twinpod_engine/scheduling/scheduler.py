@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from twinpod_engine.errors import QueueFullError
 from twinpod_engine.report import Ending, Load, Logprobs, Outcome, Report
+from twinpod_engine.scheduling.images import FeatureCache, PixelExchange
 from twinpod_engine.scheduling.pages import PagePool
 from twinpod_engine.scheduling.plan import Admission, PageGrant, Plan, SharedPrefix, StepResult
 from twinpod_engine.scheduling.prefixes import find_groups
 from twinpod_engine.scheduling.request import Request
-from twinpod_engine.submission import Embedding, Submission
+from twinpod_engine.submission import Embedding, ImageKey, Pixels, Submission
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +25,7 @@ class Policy:
     causal: bool = True
     # Pooling that reads every token's state cannot skip a cached prefix.
     pools_every_token: bool = False
+    image_cache_tokens: int = 0  # at least the context length, if there are images
 
 
 @dataclass(slots=True)
@@ -47,6 +49,8 @@ class Scheduler:
     def __init__(self, policy: Policy, pool: PagePool) -> None:
         self._policy = policy
         self._pool = pool
+        self._features = FeatureCache(policy.image_cache_tokens, policy.token_budget)
+        self.exchange = PixelExchange()
         self._free_rows = list(reversed(range(policy.row_count)))
         self._held: dict[int, Request] = {}
         self._waiting: OrderedDict[int, Request] = OrderedDict()
@@ -86,9 +90,15 @@ class Scheduler:
         if request := self._find(id):
             self._end(request, request.ending(Outcome.CANCELLED))
 
-    def fail(self, id: int, error: str) -> None:
+    def fail(self, id: int, field: str, reason: str) -> None:
         if request := self._find(id):
-            self._end(request, request.ending(Outcome.GRAMMAR_FAILED, error=error))
+            self._end(request, request.ending(Outcome.FAILED, fault=(field, reason)))
+
+    def supply(self, key: ImageKey, pixels: Pixels) -> None:
+        """Those that lack nothing more go back to the head of the queue."""
+        for request in reversed(self.exchange.answer(key, pixels)):
+            self.stop_holding(request.id)
+            self._waiting.move_to_end(request.id, last=False)
 
     def plan(self) -> Plan | None:
         """Give the next step, or None if nothing can run until a result is committed."""
@@ -98,8 +108,8 @@ class Scheduler:
             if request.inputs <= len(request.pages) * page_size or self._grow(request, draft):
                 self._advance(request, draft)
         if len(self._running) == running_count:  # after a preemption, nothing more fits
-            while self._waiting and self._admit(first := next(iter(self._waiting.values())), draft):
-                self._advance(first, draft)
+            while self._waiting and self._admit(next(iter(self._waiting.values())), draft):
+                pass
         return self._finish(draft) if draft.decoding or draft.chunks else None
 
     def commit(self, plan: Plan, result: StepResult) -> None:
@@ -118,7 +128,11 @@ class Scheduler:
     def report(self) -> Report:
         """Hand over what has happened since the last report."""
         report = Report(
-            tokens=self._tokens, logprobs=self._logprobs, endings=self._endings, load=self.load
+            tokens=self._tokens,
+            logprobs=self._logprobs,
+            endings=self._endings,
+            load=self.load,
+            pixel_requests=self.exchange.questions(),
         )
         self._tokens, self._logprobs, self._endings = [], [], []
         return report
@@ -147,23 +161,35 @@ class Scheduler:
         return True
 
     def _admit(self, request: Request, draft: _Draft) -> bool:
-        """Give a waiting request a row, its cached prefix, and pages for the rest of its tokens."""
+        """Give a waiting request a row, its cached prefix, and pages for the rest of its tokens.
+
+        Says whether it has left the queue. One that lacks pixels is held, and a row kept for it.
+        """
         least_budget = 1 if self._policy.causal else request.known
         awaits_a_token = request.known > len(request.tokens)
-        if draft.budget < least_budget or awaits_a_token or not self._free_rows:
+        has_row = len(self._free_rows) > len(self.exchange.waiting)
+        if draft.budget < least_budget or awaits_a_token or not has_row:
             return False
         prefix = self._cached_prefix(request)
         missing = self._missing_pages(request, len(prefix))
         # Leaving a page for each running request keeps the newcomer from being preempted at once.
         if missing + self._pool.count_idle(prefix) + len(self._running) > self._pool.available:
             return False
+        computed = len(prefix) * self._pool.page_size
+        if request.key.images:
+            if lacking := self._features.lacking(request, computed):
+                self._held[request.id] = self._waiting.pop(request.id)
+                self.exchange.wait(request, lacking)
+                return True
+            if not self._features.hold(request, computed):
+                return False
 
         self._running[request.id] = self._waiting.pop(request.id)
         request.row = self._free_rows.pop()
         self._pool.hold(prefix)
         self._grant(request, prefix + self._pool.allocate(missing), draft)
         request.published = len(prefix)
-        request.computed = len(prefix) * self._pool.page_size
+        request.computed = computed
         if request.admitted_at is None:
             request.admitted_at = time.monotonic()
             request.cached_token_count = min(request.computed, request.prompt_length)
@@ -174,14 +200,17 @@ class Scheduler:
                 prompt_length=request.prompt_length,
                 computed=request.computed,
                 task=request.task,
+                salt=request.key.salt,
+                images=request.key.images,
             )
         )
+        self._advance(request, draft)
         return True
 
     def _cached_prefix(self, request: Request) -> list[int]:
         if self._policy.pools_every_token and isinstance(request.task, Embedding):
             return []
-        return self._pool.find(request.salt, request.tokens, request.skippable)
+        return self._pool.find(request.key, request.skippable)
 
     def _missing_pages(self, request: Request, held: int) -> int:
         return -(-request.inputs // self._pool.page_size) - held
@@ -195,6 +224,8 @@ class Scheduler:
         count = request.inputs - request.computed
         if count > draft.budget:
             count = draft.budget
+        if request.held_images:
+            count = self._features.allow(request, count)
         draft.budget -= count
         request.computed += count
         if count == 1 and self._policy.causal:
@@ -204,7 +235,7 @@ class Scheduler:
             # Publishing now lets the very next request share these pages, and not compute them.
             if self._policy.caches_prefixes:
                 request.published = self._pool.publish(
-                    request.salt, request.tokens, request.pages, request.published, request.verified
+                    request.key, request.pages, request.published, request.verified
                 )
 
     def _finish(self, draft: _Draft) -> Plan:
@@ -216,6 +247,7 @@ class Scheduler:
             grouped += group.requests
         decoding = dict.fromkeys(grouped + draft.decoding) if grouped else draft.decoding
         requests = [*decoding, *draft.chunks]
+        evictions, encodings = self._features.take_work()
         return Plan(
             admissions=draft.admissions,
             page_grants=draft.page_grants,
@@ -226,6 +258,8 @@ class Scheduler:
             yields=[request.expect_tokens() for request in requests],
             decode_count=len(decoding),
             shared_prefixes=shared_prefixes,
+            evictions=evictions,
+            encodings=encodings,
         )
 
     def _preempt(self, request: Request) -> None:
@@ -240,10 +274,12 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         """Every way of leaving comes through here: an ending, a cancel and a preemption."""
         if request.row is None:
+            self.exchange.forget(request)
             del (self._held if request.id in self._held else self._waiting)[request.id]
             return
         del self._running[request.id]
         self._free_rows.append(request.row)
+        self._features.release(request)
         cached = request.verified if self._policy.caches_prefixes else 0
-        self._pool.retire(request.salt, request.tokens, request.pages, request.published, cached)
+        self._pool.retire(request.key, request.pages, request.published, cached)
         request.row, request.pages, request.published, request.computed = None, [], 0, 0

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from twinpod.v1 import embed_pb2 as _embed_pb2
 from twinpod.v1 import generate_pb2 as _generate_pb2
+from twinpod.v1 import prompt_pb2 as _prompt_pb2
 from twinpod.v1 import usage_pb2 as _usage_pb2
 import builtins as _builtins
 import sys
@@ -142,6 +143,7 @@ class Welcome(_message.Message):
     EMBEDDING_SIZE_FIELD_NUMBER: _builtins.int
     GENERATES_FIELD_NUMBER: _builtins.int
     RERANKS_FIELD_NUMBER: _builtins.int
+    SEES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of the link that it speaks."""
     model: _builtins.str
@@ -158,6 +160,8 @@ class Welcome(_message.Message):
     """Whether the model generates, or only embeds."""
     reranks: _builtins.bool
     """Whether its embedding is the score of a pair of texts."""
+    sees: _builtins.bool
+    """Whether its prompts take images."""
     @_builtins.property
     def bundle_digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The digest of each of the bundle's files, by file name."""
@@ -174,10 +178,11 @@ class Welcome(_message.Message):
         embedding_size: _builtins.int = ...,
         generates: _builtins.bool = ...,
         reranks: _builtins.bool = ...,
+        sees: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "reranks", b"reranks", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "reranks", b"reranks", "sees", b"sees", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -191,6 +196,7 @@ class Orders(_message.Message):
 
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]:
         """New requests."""
@@ -199,19 +205,106 @@ class Orders(_message.Message):
     def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids of requests to drop. Each gets an Ending, unless it has had one."""
 
+    @_builtins.property
+    def pixels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pixels]:
+        """The answers to the engine's requests for pixels."""
+
     def __init__(
         self,
         *,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
+        pixels: _abc.Iterable[Global___Pixels] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "pixels", b"pixels", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Orders: _TypeAlias = Orders  # noqa: Y015
+
+@_typing.final
+class PixelRequest(_message.Message):
+    """The engine has neither an image's KV nor its features, and a submission waits for its pixels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The submission's id."""
+    digest: _builtins.str
+    """Which of its images."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PixelRequest: _TypeAlias = PixelRequest  # noqa: Y015
+
+@_typing.final
+class Pixels(_message.Message):
+    """One image, resized and not yet normalized."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    VIEWS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def request(self) -> Global___PixelRequest:
+        """What this answers."""
+
+    @_builtins.property
+    def views(self) -> _containers.RepeatedCompositeFieldContainer[Global___View]:
+        """The pictures that the tower reads, such as a canvas of tiles and a thumbnail."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___PixelRequest | None = ...,
+        views: _abc.Iterable[Global___View] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "views", b"views"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pixels: _TypeAlias = Pixels  # noqa: Y015
+
+@_typing.final
+class View(_message.Message):
+    """A rectangle of pixels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WIDTH_FIELD_NUMBER: _builtins.int
+    RGB_FIELD_NUMBER: _builtins.int
+    width: _builtins.int
+    """The pixels in a row."""
+    rgb: _builtins.bytes
+    """Red, green and blue, a byte each, row by row from the top left."""
+    def __init__(
+        self,
+        *,
+        width: _builtins.int = ...,
+        rgb: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rgb", b"rgb", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___View: _TypeAlias = View  # noqa: Y015
 
 @_typing.final
 class Submission(_message.Message):
@@ -224,6 +317,7 @@ class Submission(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The worker's name for it, never reused on one link."""
     cache_salt: _builtins.str
@@ -240,6 +334,10 @@ class Submission(_message.Message):
     def embedding(self) -> Global___EmbeddingTask:
         """Embed it."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.ImageSpan]:
+        """The prompt's images, in order. Their pixels are sent only on request."""
+
     def __init__(
         self,
         *,
@@ -248,10 +346,11 @@ class Submission(_message.Message):
         cache_salt: _builtins.str = ...,
         generation: Global___GenerationTask | None = ...,
         embedding: Global___EmbeddingTask | None = ...,
+        images: _abc.Iterable[_prompt_pb2.ImageSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "generation", b"generation", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "embedding", b"embedding", "generation", b"generation", "id", b"id", "prompt_ids", b"prompt_ids", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "embedding", b"embedding", "generation", b"generation", "id", b"id", "images", b"images", "prompt_ids", b"prompt_ids", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["generation", "embedding"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
@@ -383,6 +482,7 @@ class Frame(_message.Message):
     ENDINGS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    PIXEL_REQUESTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The requests that got tokens. One can recur, when steps were merged."""
@@ -407,6 +507,10 @@ class Frame(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogprobRun]:
         """Logprobs, to be read before the tokens above. A token's come no later than it does."""
 
+    @_builtins.property
+    def pixel_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___PixelRequest]:
+        """The images that the engine needs. It can ask for one again, after a preemption."""
+
     def __init__(
         self,
         *,
@@ -416,10 +520,11 @@ class Frame(_message.Message):
         endings: _abc.Iterable[Global___Ending] | None = ...,
         load: Global___Load | None = ...,
         logprobs: _abc.Iterable[Global___LogprobRun] | None = ...,
+        pixel_requests: _abc.Iterable[Global___PixelRequest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endings", b"endings", "ids", b"ids", "load", b"load", "logprobs", b"logprobs", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endings", b"endings", "ids", b"ids", "load", b"load", "logprobs", b"logprobs", "pixel_requests", b"pixel_requests", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -489,7 +594,7 @@ class Ending(_message.Message):
 
     @_builtins.property
     def refusal(self) -> Global___Refusal:
-        """It was not admitted, or its grammar failed."""
+        """It was not admitted, or its grammar or its pixels failed."""
 
     @_builtins.property
     def timing(self) -> _usage_pb2.Timing:

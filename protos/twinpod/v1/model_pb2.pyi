@@ -41,6 +41,8 @@ class _AbilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ability.Value
     """It answers Rerank."""
     ABILITY_TOOLS: _Ability.ValueType  # 7
     """Its chats take tools, and its calls are understood."""
+    ABILITY_IMAGES: _Ability.ValueType  # 8
+    """Its prompts take images."""
 
 class Ability(_Ability, metaclass=_AbilityEnumTypeWrapper):
     """Something that a model can do."""
@@ -61,6 +63,8 @@ ABILITY_RERANK: Ability.ValueType  # 6
 """It answers Rerank."""
 ABILITY_TOOLS: Ability.ValueType  # 7
 """Its chats take tools, and its calls are understood."""
+ABILITY_IMAGES: Ability.ValueType  # 8
+"""Its prompts take images."""
 Global___Ability: _TypeAlias = Ability  # noqa: Y015
 
 @_typing.final
@@ -173,6 +177,8 @@ class Limits(_message.Message):
     MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
     MAX_SCHEMA_LENGTH_FIELD_NUMBER: _builtins.int
     MAX_JSON_DEPTH_FIELD_NUMBER: _builtins.int
+    MAX_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
     context_length: _builtins.int
     """The most tokens in a prompt and one choice together; 0 without an engine."""
     max_message_bytes: _builtins.int
@@ -201,6 +207,10 @@ class Limits(_message.Message):
     """The most code points in a schema, or in any other output format."""
     max_json_depth: _builtins.int
     """The most levels of nesting in a schema."""
+    max_images: _builtins.int
+    """The most images in one request."""
+    max_image_pixels: _builtins.int
+    """The most pixels in one image."""
     def __init__(
         self,
         *,
@@ -218,10 +228,12 @@ class Limits(_message.Message):
         max_logprobs: _builtins.int = ...,
         max_schema_length: _builtins.int = ...,
         max_json_depth: _builtins.int = ...,
+        max_images: _builtins.int = ...,
+        max_image_pixels: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "max_chat_parts", b"max_chat_parts", "max_choices", b"max_choices", "max_embed_inputs", b"max_embed_inputs", "max_json_depth", b"max_json_depth", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_prompt_size", b"max_prompt_size", "max_schema_length", b"max_schema_length", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tools", b"max_tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "max_chat_parts", b"max_chat_parts", "max_choices", b"max_choices", "max_embed_inputs", b"max_embed_inputs", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_prompt_size", b"max_prompt_size", "max_schema_length", b"max_schema_length", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tools", b"max_tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,7 +31,7 @@ class TokenizeRequest(_message.Message):
     model: _builtins.str
     """The model's name; empty means the only one."""
     return_offsets: _builtins.bool
-    """Also say where each token lies in the text. For a text prompt only."""
+    """Also say where each token lies in the text. For a text prompt with no images only."""
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt:
         """What to tokenize. It may be longer than the model's context, up to `max_prompt_size`."""
@@ -59,6 +59,7 @@ class TokenizeResponse(_message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     OFFSETS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids, in order."""
@@ -67,15 +68,20 @@ class TokenizeResponse(_message.Message):
     def offsets(self) -> _containers.RepeatedCompositeFieldContainer[Global___TextRange]:
         """One entry for each id, if `return_offsets` was set."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.ImageSpan]:
+        """One for each of the prompt's images, in order."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         offsets: _abc.Iterable[Global___TextRange] | None = ...,
+        images: _abc.Iterable[_prompt_pb2.ImageSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offsets", b"offsets", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "offsets", b"offsets", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

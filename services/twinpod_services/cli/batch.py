@@ -14,6 +14,7 @@ from twinpod_services.cli.batch_files import Line, Results, read_lines
 from twinpod_services.errors import FatalError
 
 _BUSY = 429
+_NO_SUCH_ROUTE = (404, 405)
 _PAUSE_SECONDS = 1.0
 _CONNECT_SECONDS = 10
 
@@ -29,7 +30,7 @@ def run_batch(source: Path, target: Path, url: str, concurrency: int) -> None:
                 asyncio.run(_Run(url, results, bar).send_all(read_lines(file), concurrency))
     except OSError as error:
         raise FatalError(
-            f"cannot use {error.filename or source}: {error.strerror or error}"
+            f"cannot use {error.filename or target}: {error.strerror or error}"
         ) from error
     print(f"{target} holds {results.count} results; {results.failures} are errors", file=sys.stderr)
 
@@ -70,7 +71,9 @@ class _Run:
             while True:
                 async with session.post(self._url + line.url, json=line.body) as response:
                     status, body = response.status, json.loads(await response.read())
-                if status >= 500:
+                if status >= 500 or (
+                    status in _NO_SUCH_ROUTE and "model_not_found" not in str(body)
+                ):
                     raise ValueError(f"it answers {status}: {body}")
                 if status != _BUSY:
                     return status, body

@@ -91,7 +91,7 @@ class Results(ExitStack):
         return self
 
     def __contains__(self, line: Line) -> bool:
-        return _key(line.custom_id, line.id) in self._done
+        return _key(None if line.problem else line.custom_id, line.id) in self._done
 
     def add_response(self, line: Line, status: int, body: Any) -> None:
         response = {"status_code": status, "request_id": line.id, "body": body}
@@ -109,7 +109,7 @@ class Results(ExitStack):
         self._note(result)
 
     def _note(self, result: dict[str, Any]) -> None:
-        self._done.add(_key(result["custom_id"], result["id"]))
+        self._done.add(_key(result["response"] and result["custom_id"], result["id"]))
         self.count += 1
         self.failures += result["response"] is None or result["response"]["status_code"] != 200
 
@@ -132,5 +132,5 @@ class Results(ExitStack):
 
 
 def _key(custom_id: str | None, id: str) -> tuple[str | None, str | None]:
-    """A request is known by its custom id, so that its line may move between runs."""
+    """A request is known by its custom id, so that it may move. A bad line is by its number."""
     return custom_id, id if custom_id is None else None

@@ -4,6 +4,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -16,16 +17,21 @@ from twinpod_services.errors import FatalError
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def converse(address: str, system: str | None, fields: Mapping[str, Any]) -> None:
+def converse(
+    address: str, system: str | None, images: Sequence[Path], fields: Mapping[str, Any]
+) -> None:
     """In a terminal, a turn that fails or is interrupted does not end the conversation."""
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     interactive = sys.stdin.isatty()
-    messages = [] if system is None else [{"role": "system", "content": system}]
+    shown = [{"image": {"data": path.read_bytes()}} for path in images]
+    messages: list[Mapping[str, Any]] = (
+        [] if system is None else [{"role": "system", "content": system}]
+    )
     with Client(address) as client:
         for line in _read_turns(interactive):
-            turn = {"role": "user", "content": line}
+            turn = {"role": "user", "content": [*shown, {"text": line}]}
             try:
                 reply = _stream_reply(client, [*messages, turn], fields)
             except grpc.RpcError as error:
@@ -37,6 +43,7 @@ def converse(address: str, system: str | None, fields: Mapping[str, Any]) -> Non
                     raise
             else:
                 messages += [turn, {"role": "assistant", "content": reply}]
+                shown = []
 
 
 def _read_turns(interactive: bool) -> Iterator[str]:
@@ -54,7 +61,7 @@ def _read_turns(interactive: bool) -> Iterator[str]:
 
 
 def _stream_reply(
-    client: Client, messages: Sequence[Mapping[str, str]], fields: Mapping[str, Any]
+    client: Client, messages: Sequence[Mapping[str, Any]], fields: Mapping[str, Any]
 ) -> str:
     parts = client.generate(messages, **fields)
     texts = []

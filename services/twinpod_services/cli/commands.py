@@ -21,6 +21,7 @@ from twinpod_services.cli.flags import (
     with_flag_groups,
 )
 from twinpod_services.errors import FATAL_ERRORS
+from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_tokenizers.replies.options import ToolParserOptions
 
 _LOOPBACK = "127.0.0.1"
@@ -59,12 +60,13 @@ def serve(
     workers: Workers = 1,
     flags: ModelFlags,
     parsers: ToolParserOptions,
+    access: ImageAccess,
     options: EngineOptions,
 ) -> None:
     """Run both pods on this machine, as separate processes."""
     from twinpod_services.cli.launch import Launch
 
-    Launch(host, port, http_port, workers).both_pods(model, flags, parsers, options)
+    Launch(host, port, http_port, workers).both_pods(model, flags, parsers, access, options)
 
 
 @_command
@@ -101,11 +103,14 @@ def tokenizer(
     workers: Workers = 1,
     flags: ModelFlags,
     parsers: ToolParserOptions,
+    access: ImageAccess,
 ) -> None:
     """Run a tokenizer pod, which clients call."""
     from twinpod_services.cli.launch import Launch
 
-    Launch(host, port, http_port, workers).tokenizer_pod(model, flags, parsers, engine or [])
+    Launch(host, port, http_port, workers).tokenizer_pod(
+        model, flags, parsers, access, engine or []
+    )
 
 
 @_command
@@ -113,6 +118,12 @@ def chat(
     address: Address = _ADDRESS,
     model: ModelName = "",
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="Show it in the first turn; repeat it for several."
+        ),
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Defaults to the model's.")] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes the draws.")] = None,
@@ -121,7 +132,12 @@ def chat(
     from twinpod_services.cli.chat import converse
 
     sampling = {"temperature": temperature, "seed": seed}
-    converse(address, system, {"model": model, "max_tokens": max_tokens, "sampling": sampling})
+    converse(
+        address,
+        system,
+        image or [],
+        {"model": model, "max_tokens": max_tokens, "sampling": sampling},
+    )
 
 
 @_command

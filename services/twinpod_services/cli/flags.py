@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from twinpod_engine.options import EngineOptions
+from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_tokenizers.bundle import TokenizerMode
 from twinpod_tokenizers.replies.options import ToolParserOptions
 
@@ -43,6 +44,7 @@ class ModelFlags:
     served_model_name: str | None = None
     tokenizer_mode: TokenizerMode = "auto"
     chat_template: str | None = None
+    mm_processor_kwargs: str | None = None
     download_dir: Path | None = None
 
 
@@ -51,6 +53,19 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "served_model_name": ("The name that requests use. Defaults to MODEL.", {}),
     "tokenizer_mode": ("mistral_common's files, Hugging Face's, or the first that is there.", {}),
     "chat_template": ("A Jinja file, or the template itself, to replace the model's.", {}),
+    "mm_processor_kwargs": ("Image settings to replace the model's, as a JSON object.", {}),
+    "allowed_media_domains": (
+        "A host that images may come from; repeat it for several. Unset, any public one.",
+        {},
+    ),
+    "allowed_local_media_path": (
+        "The folder that file: URLs may name.",
+        {"exists": True, "file_okay": False},
+    ),
+    "image_cache_tokens": (
+        "The image tokens whose features are kept. At least the context length is.",
+        {"min": 0},
+    ),
     "download_dir": ("Where models are cached. Defaults to the Hugging Face cache.", {}),
     "tool_call_parser": ("The format of tool calls. Defaults to the model's.", {}),
     "tool_parser_plugin": ("A Python file that defines another format.", {}),
@@ -80,7 +95,12 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "enable_prefix_caching": ("Reuse the KV cache of prompts that begin alike.", {}),
     "enforce_eager": ("Launch every kernel from Python, without CUDA graphs.", {}),
 }
-_PANELS = {ModelFlags: "Model", ToolParserOptions: "Tools", EngineOptions: "Engine"}
+_PANELS = {
+    ModelFlags: "Model",
+    ToolParserOptions: "Tools",
+    ImageAccess: "Images",
+    EngineOptions: "Engine",
+}
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

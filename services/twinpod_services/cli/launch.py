@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from twinpod_engine.checkpoint_files import checkpoint_file_names
 from twinpod_engine.options import EngineOptions, LoadFormat
@@ -18,8 +19,11 @@ from twinpod_services.hub import find_model
 from twinpod_services.model_source import ModelSource
 from twinpod_services.ports import Port
 from twinpod_services.processes import Job, prepare_process, run_jobs
+from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_services.tokenizer_pod.pod import WorkerOptions, run_worker
 from twinpod_tokenizers.bundle import bundle_file_names
+from twinpod_tokenizers.errors import InvalidPromptError
+from twinpod_tokenizers.json_text import parse_object
 from twinpod_tokenizers.replies.choosing import check_tool_parsers
 from twinpod_tokenizers.replies.options import ToolParserOptions
 
@@ -43,7 +47,12 @@ class Launch:
             self._ports.append(Port.claim(host, http_port, shared=workers > 1, flag="--http-port"))
 
     def both_pods(
-        self, model: str, flags: ModelFlags, parsers: ToolParserOptions, options: EngineOptions
+        self,
+        model: str,
+        flags: ModelFlags,
+        parsers: ToolParserOptions,
+        access: ImageAccess,
+        options: EngineOptions,
     ) -> None:
         _require_engine_extra()
         check_tool_parsers(parsers)
@@ -51,7 +60,9 @@ class Launch:
         link_port = Port.claim("127.0.0.1", 0)
         # Given the model, the workers load its tokenizer while the engine loads its weights.
         workers = self._worker_jobs(
-            WorkerOptions(source=source, engines=[link_port.address], parsers=parsers)
+            WorkerOptions(
+                source=source, engines=[link_port.address], parsers=parsers, access=access
+            )
         )
         self._run(source.name, workers + _engine_jobs(source, options, link_port))
 
@@ -67,6 +78,7 @@ class Launch:
         model: str | None,
         flags: ModelFlags,
         parsers: ToolParserOptions,
+        access: ImageAccess,
         engines: Sequence[str],
     ) -> None:
         check_tool_parsers(parsers)
@@ -76,16 +88,18 @@ class Launch:
                 raise FatalError(f"--engine is {address!r}; it must be HOST:PORT")
         if model is None and not engines:
             raise FatalError("give a MODEL, or an --engine to learn it from")
-        if model is None and (flags.chat_template is not None or flags.tokenizer_mode != "auto"):
+        shapes_bundle = (flags.chat_template, flags.mm_processor_kwargs) != (None, None)
+        if model is None and (shapes_bundle or flags.tokenizer_mode != "auto"):
             raise FatalError(
-                "with no MODEL the tokenizer is the engine's: "
-                "give --chat-template and --tokenizer-mode to `twinpod engine`"
+                "with no MODEL the tokenizer is the engine's: give --chat-template, "
+                "--tokenizer-mode and --mm-processor-kwargs to `twinpod engine`"
             )
         options = WorkerOptions(
             source=None if model is None else _fetch(model, flags, load_format=None),
             served_name=flags.served_model_name,
             engines=engines,
             parsers=parsers,
+            access=access,
         )
         if engines:
             _log.info("Waiting for an engine at %s", " or ".join(engines))
@@ -125,8 +139,16 @@ def _fetch(model: str, flags: ModelFlags, load_format: LoadFormat | None) -> Mod
         name=flags.served_model_name or model,
         tokenizer_mode=flags.tokenizer_mode,
         chat_template=None if flags.chat_template is None else _read_template(flags.chat_template),
+        image_overrides=_read_object("--mm-processor-kwargs", flags.mm_processor_kwargs),
         folder=find_model(model, select, flags.download_dir),
     )
+
+
+def _read_object(flag: str, given: str | None) -> dict[str, Any]:
+    try:
+        return parse_object(flag, given or "")
+    except InvalidPromptError as error:
+        raise FatalError(f"{flag} {error.reason}") from None
 
 
 def _read_template(given: str) -> str:

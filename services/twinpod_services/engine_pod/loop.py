@@ -8,9 +8,9 @@ from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
 
 from twinpod_engine.errors import InvalidSubmissionError, QueueFullError
-from twinpod_engine.grammars.compiler import TokenBytes
 from twinpod_engine.report import Capabilities, Load, Report
-from twinpod_engine.submission import Submission
+from twinpod_engine.submission import Pixels, Submission
+from twinpod_services.engine_pod.briefing import Briefing
 from twinpod_services.errors import CallError, Code, invalid
 from twinpod_services.processes import Announce
 
@@ -28,10 +28,14 @@ class Engine(Protocol):
     def load(self) -> Load: ...
     @property
     def busy(self) -> bool: ...
-    def learn_vocabulary(self, vocabulary: TokenBytes, /) -> None: ...
     def submit(self, submission: Submission, /) -> None: ...
+    def supply(self, id: int, digest: str, pixels: Pixels, /) -> None: ...
     def cancel(self, id: int, /) -> None: ...
     def step(self) -> Report: ...
+
+
+# It is given a way to wait for the briefing, so that it can import torch meanwhile.
+Start = Callable[[Callable[[], Briefing]], Engine]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,7 @@ class Started:
 class Orders:
     submissions: Sequence[Submission] = ()
     cancels: Sequence[int] = ()
+    pixels: Sequence[tuple[int, str, Pixels]] = ()  # by a submission's id and a digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +61,9 @@ class Refusal:
 News = Report | Refusal
 
 
-def run_loop(start: Callable[[], Engine], pipe: Connection, announce: Announce) -> NoReturn:
-    """Receives the vocabulary, then orders. Sends `Started`, then news."""
-    engine = start()
-    engine.learn_vocabulary(pipe.recv())
+def run_loop(start: Start, pipe: Connection, announce: Announce) -> NoReturn:
+    """Receives a briefing, then orders. Sends `Started`, then news."""
+    engine = start(pipe.recv)
     # A full collection would otherwise walk all of torch, with every request waiting.
     gc.collect()
     gc.freeze()
@@ -86,5 +90,7 @@ def _obey(engine: Engine, orders: Orders, publish: Callable[[News], object]) -> 
             publish(Refusal(submission.id, invalid(error.field, error.reason)))
         except QueueFullError as error:
             publish(Refusal(submission.id, CallError(Code.RESOURCE_EXHAUSTED, str(error))))
+    for id, digest, pixels in orders.pixels:
+        engine.supply(id, digest, pixels)
     for id in orders.cancels:
         engine.cancel(id)

@@ -6,14 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from twinpod_engine.options import EngineOptions
-from twinpod_services.engine_pod.loop import Engine, run_loop
+from twinpod_services.engine_pod.briefing import Briefing
+from twinpod_services.engine_pod.loop import Engine, Start, run_loop
 from twinpod_services.engine_pod.server import run_server
 from twinpod_services.model_source import ModelSource
 from twinpod_services.ports import Port
 from twinpod_services.processes import Job
 
 
-def engine_pod_jobs(start: Callable[[], Engine], source: ModelSource, port: Port) -> list[Job]:
+def engine_pod_jobs(start: Start, source: ModelSource, port: Port) -> list[Job]:
     """The parent keeps both ends open. So neither job sees the other die: the parent stops it."""
     server_end, loop_end = multiprocessing.Pipe()
     return [
@@ -22,7 +23,10 @@ def engine_pod_jobs(start: Callable[[], Engine], source: ModelSource, port: Port
     ]
 
 
-def load_engine(folder: Path, options: EngineOptions) -> Engine:
+def load_engine(folder: Path, options: EngineOptions, wait: Callable[[], Briefing]) -> Engine:
     from twinpod_engine.startup import start_engine  # Only the loop's process pays for torch.
 
-    return start_engine(folder, options)
+    briefing = wait()
+    engine = start_engine(folder, options, intake=briefing.images)
+    engine.learn_vocabulary(briefing.vocabulary)
+    return engine

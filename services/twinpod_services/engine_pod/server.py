@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from twinpod.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
-from twinpod_engine.grammars.compiler import TokenBytes
+from twinpod_services.engine_pod.briefing import Briefing, read_briefing
 from twinpod_services.engine_pod.loop import Started
 from twinpod_services.engine_pod.service import SERVICE_NAME, EngineService
 from twinpod_services.engine_pod.switchboard import Switchboard
@@ -16,9 +16,6 @@ from twinpod_services.link_format import Welcome
 from twinpod_services.model_source import ModelSource
 from twinpod_services.ports import Port
 from twinpod_services.processes import Announce, run_until_stopped
-from twinpod_tokenizers.bundle import Bundle
-from twinpod_tokenizers.generation_defaults import GenerationDefaults
-from twinpod_tokenizers.loading import load_tokenizer
 
 
 def run_server(source: ModelSource, pipe: Connection, port: Port, announce: Announce) -> None:
@@ -32,9 +29,9 @@ async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: An
     add_EngineServiceServicer_to_server(service, server.server)
     await server.start()
     try:
-        vocabulary = await asyncio.to_thread(_read_vocabulary, bundle)
+        briefing = await asyncio.to_thread(read_briefing, bundle)
         # A full pipe holds up its writer until the engine reads, so that is a thread of its own.
-        threading.Thread(target=_send, args=(vocabulary, switchboard, pipe), daemon=True).start()
+        threading.Thread(target=_send, args=(briefing, switchboard, pipe), daemon=True).start()
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(pipe, readable.set)
         os.set_blocking(pipe.fileno(), True)  # uvloop has just cleared it; messages go whole.
@@ -57,16 +54,7 @@ async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: An
         await server.stop()
 
 
-def _read_vocabulary(bundle: Bundle) -> TokenBytes:
-    vocabulary = load_tokenizer(bundle).vocabulary
-    return TokenBytes(
-        tokens=vocabulary.token_bytes,
-        special_ids=set(vocabulary.special_tokens.values()),
-        eos_ids=GenerationDefaults.from_bundle(bundle, vocabulary).eos_ids,
-    )
-
-
-def _send(vocabulary: TokenBytes, switchboard: Switchboard, pipe: Connection) -> NoReturn:
-    pipe.send(vocabulary)
+def _send(briefing: Briefing, switchboard: Switchboard, pipe: Connection) -> NoReturn:
+    pipe.send(briefing)
     while True:
         pipe.send(switchboard.inbox.get())

@@ -33,6 +33,10 @@ class LinkEnd:
     def send_logprobs(self, run: engine_pb2.LogprobRun) -> None:
         self.outbox.room_for(run.ByteSize()).frame.logprobs.append(run)
 
+    def ask_for_pixels(self, id: int, digest: str) -> None:
+        request = engine_pb2.PixelRequest(id=id, digest=digest)
+        self.outbox.room_for(request.ByteSize()).frame.pixel_requests.append(request)
+
     def send_ending(self, ending: engine_pb2.Ending) -> None:
         self.engine_ids.pop(ending.id, None)
         self.outbox.room_for(ending.ByteSize()).frame.endings.append(ending)
@@ -62,7 +66,12 @@ class Switchboard:
             self._routes[submission.id] = link, message.id
             submissions.append(submission)
         cancels = [link.engine_ids[id] for id in orders.cancels if id in link.engine_ids]
-        self.inbox.put(Orders(submissions, cancels))
+        pixels = [
+            (link.engine_ids[each.request.id], each.request.digest, link_format.read_pixels(each))
+            for each in orders.pixels
+            if each.request.id in link.engine_ids
+        ]
+        self.inbox.put(Orders(submissions, cancels, pixels))
 
     def hang_up(self, link: LinkEnd) -> None:
         """Cancel all that the link carried. News of it that is still to come is dropped."""
@@ -89,6 +98,10 @@ class Switchboard:
             if route := self._routes.get(engine_id):
                 link, id = route
                 link.send_logprobs(link_format.write_logprobs(logprobs, id))
+        for engine_id, digest in report.pixel_requests:
+            if route := self._routes.get(engine_id):
+                link, id = route
+                link.ask_for_pixels(id, digest)
         entries = defaultdict(list)
         for engine_id, tokens in report.tokens:
             if route := self._routes.get(engine_id):

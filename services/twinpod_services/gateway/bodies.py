@@ -35,6 +35,22 @@ class ThinkingContent(History):
     thinking: str
 
 
+class ImageUrl(History):
+    url: str
+    detail: str = "auto"
+    """Has no effect."""
+
+
+class ImageContent(History):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
+Content: TypeAlias = Annotated[
+    TextContent | ThinkingContent | ImageContent, Field(discriminator="type")
+]
+
+
 class CalledFunction(History):
     name: str
     arguments: str | dict[str, Any] = ""
@@ -48,7 +64,7 @@ class ToolCall(History):
 
 class Message(History):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Annotated[TextContent | ThinkingContent, Field(discriminator="type")]] = ""
+    content: str | Many[Content] = ""
     name: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
@@ -107,6 +123,11 @@ class ForModel(Body):
     """Has no effect."""
 
 
+class WithImages(Body):
+    images: Many[str] = []
+    """With one prompt: a URL for each of its placeholders."""
+
+
 class Chat(Body):
     messages: Many[Message] = []
     tools: Many[Tool] = []
@@ -151,7 +172,7 @@ class ChatCompletion(Generation, Chat):
     max_completion_tokens: int | None = None
     max_tokens: int | None = None
     """The older name of `max_completion_tokens`. Both default to the room in the context."""
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: Tool | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = 0
@@ -166,7 +187,7 @@ class ChatCompletion(Generation, Chat):
     """Has no effect."""
 
 
-class Completion(Generation):
+class Completion(Generation, WithImages):
     prompt: Prompts
     suffix: str = ""
     max_tokens: int = 16
@@ -176,7 +197,7 @@ class Completion(Generation):
     add_special_tokens: bool = True
 
 
-class Embeddings(ForModel):
+class Embeddings(ForModel, WithImages):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -199,7 +220,7 @@ class Rerank(ForModel):
     """Cut a pair that is longer than the context, instead of refusing it."""
 
 
-class Tokenize(Chat, ForModel):
+class Tokenize(Chat, ForModel, WithImages):
     """Either a prompt or messages."""
 
     prompt: str | None = None

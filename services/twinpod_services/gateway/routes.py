@@ -1,5 +1,6 @@
 """The routes that take a body, and the OpenAPI description that follows from them."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,14 +19,20 @@ class Route:
     # How the paths of gRPC's fields begin, and what they are called here. The first match counts.
     names: Mapping[str, str]
 
-    def parameter(self, field: str) -> str:
+    def parameter(self, field: str, body: bodies.Body) -> str:
+        given = body.model_fields_set
+        if field.partition(".")[0] == "format":
+            return "structured_outputs" if "structured_outputs" in given else "response_format"
+        if field == "max_tokens" and "max_completion_tokens" in given:
+            return "max_completion_tokens"
+        field = re.sub(r"(tools\[\d+]|tool_choice)\.", r"\1.function.", field)
         for theirs, ours in self.names.items():
             if field == theirs or field.startswith((f"{theirs}.", f"{theirs}[")):
                 return f"{ours}{field.removeprefix(theirs)}".lstrip(".")
         return field
 
 
-_GENERATION = {"sampling": "", "format": "response_format"}
+_GENERATION = {"prompt.images": "images", "sampling": ""}
 _CHAT = {
     "prompt.chat.template_arguments": "chat_template_kwargs",
     **{f"prompt.chat.{name}": name for name in bodies.Chat.model_fields},
@@ -41,9 +48,11 @@ ROUTES = {
     "/v1/completions": Route(
         bodies.Completion, completions.complete, _GENERATION | {"prompt.fill_in_middle": "suffix"}
     ),
-    "/v1/embeddings": Route(bodies.Embeddings, unary.embed, {"inputs": "input"}),
+    "/v1/embeddings": Route(
+        bodies.Embeddings, unary.embed, {"inputs[0].images": "images", "inputs": "input"}
+    ),
     "/v1/rerank": Route(bodies.Rerank, unary.rerank, {}),
-    "/tokenize": Route(bodies.Tokenize, unary.tokenize, _CHAT),
+    "/tokenize": Route(bodies.Tokenize, unary.tokenize, _CHAT | {"prompt.images": "images"}),
     "/detokenize": Route(bodies.Detokenize, unary.detokenize, {"token_ids": "tokens"}),
 }
 

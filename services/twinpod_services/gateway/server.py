@@ -82,14 +82,17 @@ async def _answer(catalog: Catalog, route: Route, request: web.Request) -> web.S
         raise web.HTTPRequestEntityTooLarge(MAX_MESSAGE_BYTES, size)
     data = await request.read()
     body = await run_sized(len(data) // 16, lambda: read_body(route.body, data))
+    name = partial(route.parameter, body=body)
     try:
         answer = await route.answer(catalog.find(body.model), body)
-        return _json(answer) if isinstance(answer, dict) else await _stream(request, route, answer)
+        return _json(answer) if isinstance(answer, dict) else await _stream(request, name, answer)
     except CallError as error:
-        return _json(*_failure(error, route.parameter(error.field)))
+        return _json(*_failure(error, name(error.field)))
 
 
-async def _stream(request: web.Request, route: Route, events: Events) -> web.StreamResponse:
+async def _stream(
+    request: web.Request, name: Callable[[str], str], events: Events
+) -> web.StreamResponse:
     """The headers wait for the first event, so that a refusal can still have its status."""
     response = web.StreamResponse(headers=_EVENT_HEADERS)
     async with aclosing(events):
@@ -101,7 +104,7 @@ async def _stream(request: web.Request, route: Route, events: Events) -> web.Str
                 async for event in events:
                     await response.write(_event(event))
             except CallError as error:
-                await response.write(_event(_failure(error, route.parameter(error.field))[0]))
+                await response.write(_event(_failure(error, name(error.field))[0]))
             await response.write_eof(b"data: [DONE]\n\n")
     return response
 

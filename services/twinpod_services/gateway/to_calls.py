@@ -11,7 +11,9 @@ from twinpod_services.tokenizer_pod.calls import GenerateCall, ToolChoice, ToolM
 from twinpod_tokenizers.prompts import (
     ChatPrompt,
     FillInMiddlePrompt,
+    ImagePart,
     Message,
+    Part,
     Prompt,
     ReasoningPart,
     Role,
@@ -49,12 +51,12 @@ def chat_call(body: bodies.ChatCompletion) -> GenerateCall:
 
 
 def completion_calls(body: bodies.Completion) -> list[GenerateCall]:
-    given = prompts(body.prompt, "prompt", body.add_special_tokens)
+    given = prompts(body.prompt, "prompt", body.images, body.add_special_tokens)
     if len(given) * body.n > limits.MAX_EMBED_INPUTS:
         raise invalid("n", f"times the number of prompts must be at most {limits.MAX_EMBED_INPUTS}")
     if body.suffix:
-        if body.echo or not isinstance(given[0], TextPrompt):
-            raise invalid("suffix", "needs a prompt of text, and no echo")
+        if body.echo or body.images or not isinstance(given[0], TextPrompt):
+            raise invalid("suffix", "needs a prompt of text, with no echo and no images")
         given = [FillInMiddlePrompt(cast(TextPrompt, each).text, body.suffix) for each in given]
     settings = {
         "max_tokens": body.max_tokens,
@@ -64,12 +66,20 @@ def completion_calls(body: bodies.Completion) -> list[GenerateCall]:
     return [_call(body, prompt=prompt, **settings) for prompt in given]
 
 
-def prompts(given: bodies.Prompts, field: str, add_special_tokens: bool = True) -> list[Prompt]:
+def prompts(
+    given: bodies.Prompts, field: str, urls: Sequence[str], add_special_tokens: bool = True
+) -> list[Prompt]:
     is_one = isinstance(given, str) or (given and isinstance(given[0], int))
     several = cast(Sequence[str | list[int]], [given] if is_one else given)
     limits.check_input_count(len(several), field)
+    limits.check_image_count("images", len(urls))
+    if urls and len(several) > 1:
+        raise invalid("images", f"needs a single {field}")
+    images = [ImagePart(url, f"images[{index}]") for index, url in enumerate(urls)]
     return [
-        TextPrompt(each, add_special_tokens) if isinstance(each, str) else TokensPrompt(each)
+        TextPrompt(each, add_special_tokens, images=images)
+        if isinstance(each, str)
+        else TokensPrompt(each, images)
         for each in several
     ]
 
@@ -78,7 +88,7 @@ def chat_prompt(body: bodies.Chat) -> ChatPrompt:
     if body.add_generation_prompt is body.continue_final_message:
         raise invalid("add_generation_prompt", "must be the opposite of continue_final_message")
     return ChatPrompt(
-        [_message(message) for message in body.messages],
+        [_message(message, f"messages[{i}]") for i, message in enumerate(body.messages)],
         body.continue_final_message,
         tools=[_tool(tool.function) for tool in body.tools],
         reasoning_effort=body.reasoning_effort,
@@ -103,22 +113,29 @@ def _call(body: bodies.Generation, **settings: Any) -> GenerateCall:
     )
 
 
-def _message(given: bodies.Message) -> Message:
-    parts: list[TextPart | ReasoningPart] = []
+def _message(given: bodies.Message, field: str) -> Message:
+    parts: list[Part] = []
     if reasoning := given.reasoning or given.reasoning_content:
         parts.append(ReasoningPart(reasoning))
     if isinstance(given.content, str):
         parts += [TextPart(given.content)] if given.content else []
     else:
-        parts += (
-            TextPart(part.text) if part.type == "text" else ReasoningPart(part.thinking)
-            for part in given.content
-        )
+        parts += (_part(part, f"{field}.content[{i}]") for i, part in enumerate(given.content))
     calls = tuple(
         ToolCall(call.id, call.function.name, _as_json(call.function.arguments))
         for call in given.tool_calls
     )
     return Message(Role(given.role), parts, calls, given.tool_call_id, given.name)
+
+
+def _part(given: bodies.Content, field: str) -> Part:
+    match given:
+        case bodies.TextContent(text=text):
+            return TextPart(text)
+        case bodies.ThinkingContent(thinking=text):
+            return ReasoningPart(text)
+        case bodies.ImageContent(image_url=image):
+            return ImagePart(image if isinstance(image, str) else image.url, f"{field}.image_url")
 
 
 def _tool(given: bodies.Function) -> Tool:

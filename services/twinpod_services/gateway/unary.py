@@ -12,13 +12,13 @@ from twinpod_services.tokenizer_pod import embedding, reranking, tokenization
 from twinpod_services.tokenizer_pod.calls import EmbedCall, RerankCall, Summary
 from twinpod_services.tokenizer_pod.offloading import run_sized
 from twinpod_services.tokenizer_pod.served_model import ServedModel
-from twinpod_tokenizers.prompts import Prompt, TextPrompt
+from twinpod_tokenizers.prompts import Prompt
 
 
 async def embed(model: ServedModel, body: bodies.Embeddings) -> Json:
     """Give a vector for each input."""
     call = EmbedCall(
-        inputs=to_calls.prompts(body.input, "input"),
+        inputs=to_calls.prompts(body.input, "input", body.images),
         **body.model_dump(include={"dimensions", "truncate", "normalize", "cache_salt"}),
     )
     result = await embedding.embed(model, call)
@@ -52,13 +52,17 @@ async def tokenize(model: ServedModel, body: bodies.Tokenize) -> Json:
     """Give the ids of a prompt or a chat."""
     prompt: Prompt
     if body.prompt is None:
+        if body.images:
+            raise invalid("images", "needs a prompt; messages have image_url parts")
         prompt = to_calls.chat_prompt(body)
     elif of_chat := body.model_fields_set & bodies.Chat.model_fields.keys():
         raise invalid(min(of_chat), "cannot stand beside prompt")
     else:
-        prompt = TextPrompt(body.prompt, body.add_special_tokens)
-    ids = await tokenization.tokenize(model.tokenizer, prompt)
-    return {"count": len(ids), "max_model_len": _context_length(model), "tokens": ids}
+        [prompt] = to_calls.prompts(body.prompt, "prompt", body.images, body.add_special_tokens)
+    encoded = await tokenization.tokenize(model, prompt)
+    ids, spans = encoded.ids, [span._asdict() for span in encoded.spans]
+    reply = {"count": len(ids), "max_model_len": _context_length(model), "tokens": ids}
+    return reply | {"images": spans} if spans else reply
 
 
 async def detokenize(model: ServedModel, body: bodies.Detokenize) -> Json:

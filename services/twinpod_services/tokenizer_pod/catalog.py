@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+from functools import partial
 from typing import NoReturn
 
 import grpc
@@ -10,6 +11,7 @@ import grpc
 from twinpod.transport import channel_options
 from twinpod_services.errors import CallError, Code, FatalError
 from twinpod_services.model_source import ModelSource
+from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_services.tokenizer_pod.link import Link, open_link
 from twinpod_services.tokenizer_pod.served_model import ServedModel
 from twinpod_tokenizers.bundle import Bundle
@@ -31,13 +33,17 @@ class Catalog:
     """Holds the model that it was given, or else the one that its engines run."""
 
     def __init__(
-        self, source: ModelSource | None, served_name: str | None, parsers: ToolParserOptions
+        self,
+        source: ModelSource | None,
+        served_name: str | None,
+        parsers: ToolParserOptions,
+        access: ImageAccess,
     ) -> None:
         self.model: ServedModel | None = None
         self.changed = asyncio.Event()
         self._source = source
         self._served_name = served_name
-        self._parsers = parsers
+        self._load_model = partial(ServedModel.load, parsers=parsers, access=access)
         self._admitting = asyncio.Lock()
         self._was_linked = False
 
@@ -118,7 +124,7 @@ class Catalog:
         return model
 
     async def _load(self, name: str, bundle: Bundle) -> ServedModel:
-        self.model = await asyncio.to_thread(ServedModel.load, name, bundle, self._parsers)
+        self.model = await asyncio.to_thread(self._load_model, name, bundle)
         # A full collection would otherwise walk the vocabulary, with every stream waiting.
         gc.collect()
         gc.freeze()

@@ -2,11 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from twinpod_engine.report import Ending, Logprobs, Outcome
-from twinpod_engine.submission import Generation, Submission
+from twinpod_engine.submission import Generation, Pixels, Submission
 from twinpod_services.errors import CallError
 from twinpod_services.tokenizer_pod.calls import Finish, Part, ScoredToken
 from twinpod_services.tokenizer_pod.link import Link
@@ -49,9 +49,9 @@ class Choice:
         self._logprobs: deque[Logprobs | None] = deque([None] if scores_prompt else ())
         self._sent_prompt_count = 0 if scores_prompt else len(submission.prompt)
 
-    def start(self, link: Link) -> None:
+    def start(self, link: Link, pixels: Mapping[str, Pixels]) -> None:
         self._link = link
-        link.submit(self.submission, self)
+        link.submit(self.submission, self, pixels)
 
     def cancel(self) -> None:
         self._link.cancel(self.submission.id)

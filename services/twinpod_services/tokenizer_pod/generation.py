@@ -12,6 +12,7 @@ from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.pacer import Mailbox, Pacer
 from twinpod_services.tokenizer_pod.preparation import Prepared, prepare
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tokenization import images_for_context
 from twinpod_services.tokenizer_pod.transcript import Transcript
 from twinpod_tokenizers.detokenizer import Detokenizer
 from twinpod_tokenizers.prompts import ChatPrompt
@@ -26,8 +27,10 @@ async def generate(
     try:
         check_generate_call(call)
         capabilities = model.capabilities()
+        parts, length = call.prompt.images, capabilities.context_length
+        images = await images_for_context(model, "prompt", parts, length)
         work = work_for(call.prompt) + call.format_size()
-        prepared = await run_sized(work, lambda: prepare(model, call, capabilities))
+        prepared = await run_sized(work, lambda: prepare(model, call, images, capabilities))
     except CallError as error:
         raise _in_the_callers_terms(error, call) from None
 
@@ -39,7 +42,7 @@ async def generate(
     ]
     link = model.choose_link()  # One for all the choices, which then share the prompt's pages.
     for choice in choices:
-        choice.start(link)
+        choice.start(link, prepared.pixels)
 
     unfinished = len(choices)
     try:

@@ -14,7 +14,9 @@ from twinpod_services.tokenizer_pod.calls import (
 from twinpod_tokenizers.prompts import (
     ChatPrompt,
     FillInMiddlePrompt,
+    ImagePart,
     Message,
+    Part,
     Prompt,
     ReasoningPart,
     Role,
@@ -79,11 +81,15 @@ def read_prompt(prompt: prompt_pb2.Prompt, field: str) -> Prompt:
     text_settings = present(prompt, "add_special_tokens", "parse_special_tokens")
     if text_settings and kind not in ("text", None):
         raise invalid(f"{field}.{min(text_settings)}", "applies only to a text prompt")
+    if prompt.images and kind not in ("text", "tokens", None):
+        raise invalid(f"{field}.images", "applies only to text and tokens; a chat has image parts")
+    limits.check_image_count(field, len(prompt.images))
+    images = [_read_image(image, f"{field}.images[{i}]") for i, image in enumerate(prompt.images)]
     match kind:
         case "text":
-            return TextPrompt(prompt.text, **text_settings)
+            return TextPrompt(prompt.text, images=images, **text_settings)
         case "tokens":
-            return TokensPrompt(prompt.tokens.ids)
+            return TokensPrompt(prompt.tokens.ids, images)
         case "chat":
             return _read_chat(prompt.chat, f"{field}.chat")
         case "fill_in_middle":
@@ -120,13 +126,21 @@ def _read_message(message: prompt_pb2.Message, field: str) -> Message:
     )
 
 
-def _read_part(part: prompt_pb2.ContentPart, field: str) -> TextPart | ReasoningPart:
+def _read_part(part: prompt_pb2.ContentPart, field: str) -> Part:
     match part.WhichOneof("kind"):
         case "text":
             return TextPart(part.text)
         case "reasoning":
             return ReasoningPart(part.reasoning)
-    raise invalid(field, "needs text or reasoning")
+        case "image":
+            return _read_image(part.image, f"{field}.image")
+    raise invalid(field, "needs text, reasoning or an image")
+
+
+def _read_image(image: prompt_pb2.Image, field: str) -> ImagePart:
+    if (source := image.WhichOneof("source")) is None:
+        raise invalid(field, "needs data or a url")
+    return ImagePart(getattr(image, source), field)
 
 
 def _read_tool_choice(choice: generate_pb2.ToolChoice) -> ToolChoice:

@@ -7,9 +7,9 @@ from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-unty
 
 from twinpod.transport import MAX_MESSAGE_BYTES
 from twinpod.v1 import embed_pb2, generate_pb2, model_pb2, tokenize_pb2, usage_pb2
-from twinpod_engine.validation import MAX_ALTERNATIVES, MAX_LOGIT_BIAS_ENTRIES
+from twinpod_engine.validation import MAX_ALTERNATIVES, MAX_IMAGES, MAX_LOGIT_BIAS_ENTRIES
 from twinpod_services.errors import CallError
-from twinpod_services.link_format import write_timing
+from twinpod_services.link_format import write_span, write_timing
 from twinpod_services.tokenizer_pod import limits
 from twinpod_services.tokenizer_pod.calls import (
     Embeddings,
@@ -19,7 +19,9 @@ from twinpod_services.tokenizer_pod.calls import (
     ScoredToken,
     Summary,
 )
+from twinpod_services.tokenizer_pod.images import Encoded
 from twinpod_services.tokenizer_pod.served_model import Ability, ServedModel
+from twinpod_tokenizers.images.decoding import MAX_PIXELS
 from twinpod_tokenizers.json_text import MAX_JSON_DEPTH, MAX_SCHEMA_LENGTH
 from twinpod_tokenizers.tokenizer import TextRange
 
@@ -90,10 +92,10 @@ def _add_summary(response: _Summarized, summary: Summary) -> None:
     )
 
 
-def write_tokens(
-    token_ids: Sequence[int], offsets: Sequence[TextRange]
-) -> tokenize_pb2.TokenizeResponse:
-    response = tokenize_pb2.TokenizeResponse(token_ids=token_ids)
+def write_tokens(encoded: Encoded, offsets: Sequence[TextRange]) -> tokenize_pb2.TokenizeResponse:
+    response = tokenize_pb2.TokenizeResponse(
+        token_ids=encoded.ids, images=map(write_span, encoded.spans)
+    )
     for start, end in offsets:
         response.offsets.add(start=start, end=end)
     limits.check_reply_size("prompt", response.ByteSize())
@@ -128,6 +130,8 @@ def write_model(model: ServedModel) -> model_pb2.Model:
             max_logprobs=MAX_ALTERNATIVES,
             max_schema_length=MAX_SCHEMA_LENGTH,
             max_json_depth=MAX_JSON_DEPTH,
+            max_images=MAX_IMAGES,
+            max_image_pixels=MAX_PIXELS,
         ),
         tokenizer=model_pb2.TokenizerInfo(
             kind=model.tokenizer.kind,

@@ -23,6 +23,7 @@ from twinpod_services.tokenizer_pod import grpc_requests, grpc_responses, tokeni
 from twinpod_services.tokenizer_pod.catalog import Catalog
 from twinpod_services.tokenizer_pod.embedding import embed
 from twinpod_services.tokenizer_pod.generation import generate
+from twinpod_services.tokenizer_pod.images import Encoded
 from twinpod_services.tokenizer_pod.offloading import run_sized
 from twinpod_services.tokenizer_pod.pacer import Pacer
 from twinpod_services.tokenizer_pod.reranking import rerank
@@ -88,15 +89,18 @@ class PublicServices(
 
     async def Tokenize(self, request: TokenizeRequest, context: Context) -> TokenizeResponse:
         async with _reporting_errors(context):
-            tokenizer = self._catalog.find(request.model).tokenizer
+            model = self._catalog.find(request.model)
             prompt = await _read(
                 request, lambda: grpc_requests.read_prompt(request.prompt, "prompt")
             )
             if request.return_offsets:
-                ids, offsets = await tokenization.tokenize_with_offsets(tokenizer, prompt)
+                ids, offsets = await tokenization.tokenize_with_offsets(model.tokenizer, prompt)
+                encoded = Encoded(ids)
             else:
-                ids, offsets = await tokenization.tokenize(tokenizer, prompt), []
-            return await run_sized(len(ids), lambda: grpc_responses.write_tokens(ids, offsets))
+                encoded, offsets = await tokenization.tokenize(model, prompt), []
+            return await run_sized(
+                len(encoded.ids), lambda: grpc_responses.write_tokens(encoded, offsets)
+            )
 
     async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
         async with _reporting_errors(context):

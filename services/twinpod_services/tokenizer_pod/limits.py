@@ -3,6 +3,7 @@
 from collections.abc import Sized
 
 from twinpod.transport import MAX_MESSAGE_BYTES
+from twinpod_engine.validation import MAX_IMAGES
 from twinpod_services.errors import invalid
 from twinpod_services.tokenizer_pod.calls import GenerateCall
 from twinpod_tokenizers.json_text import MAX_SCHEMA_LENGTH
@@ -65,6 +66,10 @@ def check_part_count(field: str, count: int) -> None:
 
 def check_tool_count(field: str, count: int) -> None:
     _check_count(field, count, "tools", 0, MAX_TOOLS)
+
+
+def check_image_count(field: str, count: int) -> None:
+    _check_count(field, count, "images", 0, MAX_IMAGES)
 
 
 def check_input_count(count: int, field: str = "inputs") -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import NoReturn, Protocol
 
@@ -12,7 +12,7 @@ import grpc
 from twinpod.v1.engine_pb2 import FetchBundleRequest, Frame, Hello, LinkRequest, LinkResponse
 from twinpod.v1.engine_pb2_grpc import EngineServiceStub
 from twinpod_engine.report import Ending, Logprobs
-from twinpod_engine.submission import Submission
+from twinpod_engine.submission import Pixels, Submission
 from twinpod_services import link_format
 from twinpod_services.errors import CallError, Code
 from twinpod_services.link_format import PROTOCOL_VERSION, Welcome
@@ -46,6 +46,7 @@ class Link:
         self._stream = stream
         self._outbox = Outbox(LinkRequest)
         self._receivers: dict[int, Receiver] = {}
+        self._pixels: dict[int, Mapping[str, Pixels]] = {}  # kept until the submission ends
         self._load_from_others = 0
 
     @property
@@ -53,9 +54,13 @@ class Link:
         """The requests at the engine. Ours count at once, so that a burst spreads out."""
         return self._load_from_others + len(self._receivers)
 
-    def submit(self, submission: Submission, receiver: Receiver) -> None:
+    def submit(
+        self, submission: Submission, receiver: Receiver, pixels: Mapping[str, Pixels]
+    ) -> None:
         """The receiver's `end` is called exactly once, also after a cancel or a lost link."""
         self._receivers[submission.id] = receiver
+        if submission.images:
+            self._pixels[submission.id] = pixels
         message = link_format.write_submission(submission)
         self._outbox.room_for(message.ByteSize()).orders.submissions.append(message)
 
@@ -95,7 +100,11 @@ class Link:
         for id, count in zip(frame.ids, frame.token_counts, strict=True):
             self._receivers[id].take_tokens(token_ids[start : start + count])
             start += count
+        for request in frame.pixel_requests:
+            answer = link_format.write_pixels(request, self._pixels[request.id][request.digest])
+            self._outbox.room_for(answer.ByteSize()).orders.pixels.append(answer)
         for ending in frame.endings:
+            self._pixels.pop(ending.id, None)
             self._receivers.pop(ending.id).end(link_format.read_ending(ending))
         at_engine = frame.load.running_count + frame.load.waiting_count
         self._load_from_others = max(at_engine - len(self._receivers), 0)

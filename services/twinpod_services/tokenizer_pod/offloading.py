@@ -21,6 +21,7 @@ _MOST_INLINE_WORK = 4096
 _MOST_CONCURRENT_WORK = 2**18
 # What a prompt or a message costs, however short.
 _FIXED_WORK = 128
+_IMAGE_WORK = 1024  # for its ids alone
 
 _huge_jobs = ThreadPoolExecutor(max_workers=1, thread_name_prefix="huge-jobs")
 
@@ -34,6 +35,10 @@ async def run_sized(work: int, function: Callable[[], Result]) -> Result:
 
 
 def work_for(prompt: Prompt) -> int:
+    return _text_work(prompt) + _IMAGE_WORK * len(prompt.images)
+
+
+def _text_work(prompt: Prompt) -> int:
     match prompt:
         case TextPrompt(text=text):
             return _FIXED_WORK + len(text)

@@ -12,6 +12,7 @@ from twinpod_services.ports import Port
 from twinpod_services.processes import Announce, run_until_stopped
 from twinpod_services.tokenizer_pod.catalog import Catalog
 from twinpod_services.tokenizer_pod.grpc_services import SERVICES, PublicServices
+from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_tokenizers.replies.options import ToolParserOptions
 
 
@@ -22,6 +23,7 @@ class WorkerOptions:
     served_name: str | None = None
     engines: Sequence[str]
     parsers: ToolParserOptions
+    access: ImageAccess
 
 
 def run_worker(options: WorkerOptions, port: Port, http_port: Port, announce: Announce) -> None:
@@ -29,7 +31,7 @@ def run_worker(options: WorkerOptions, port: Port, http_port: Port, announce: An
 
 
 async def _serve(options: WorkerOptions, port: Port, http_port: Port, announce: Announce) -> None:
-    catalog = Catalog(options.source, options.served_name, options.parsers)
+    catalog = Catalog(options.source, options.served_name, options.parsers, options.access)
 
     def is_ready() -> bool:
         return catalog.model is not None and bool(catalog.model.links or not options.engines)

@@ -1,17 +1,18 @@
 """Turns a Generate call into what the engine is asked: ids, a grammar, and every default."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from twinpod_engine.report import Capabilities
-from twinpod_engine.submission import Generation, Sampling, Submission
+from twinpod_engine.submission import Generation, Pixels, Sampling, Submission
 from twinpod_engine.validation import validate
 from twinpod_services.errors import invalid
 from twinpod_services.tokenizer_pod.calls import GenerateCall, ToolMode
 from twinpod_services.tokenizer_pod.link import new_submission_id
 from twinpod_services.tokenizer_pod.served_model import ServedModel
 from twinpod_services.tokenizer_pod.tokenization import blaming, encode_for_context
+from twinpod_tokenizers.images.processor import PreparedImage
 from twinpod_tokenizers.prompts import ChatPrompt, TextPrompt, Tool
 from twinpod_tokenizers.replies.formats import reply_grammar
 from twinpod_tokenizers.replies.parsing import ReplyShape, ends_in_marker
@@ -23,18 +24,25 @@ _BANNED = -100.0
 class Prepared:
     submissions: Sequence[Submission]  # one for each choice
     shape: ReplyShape
+    pixels: Mapping[str, Pixels]
 
 
-def prepare(model: ServedModel, call: GenerateCall, capabilities: Capabilities) -> Prepared:
+def prepare(
+    model: ServedModel,
+    call: GenerateCall,
+    images: Sequence[PreparedImage],
+    capabilities: Capabilities,
+) -> Prepared:
     with blaming("prompt"):
-        prompt = encode_for_context(model.tokenizer, call.prompt, capabilities.context_length)
+        encoded = encode_for_context(model, call.prompt, images, capabilities.context_length)
+    prompt = encoded.ids
     shape = _reply_shape(model, call, prompt)
     with blaming(""):
         grammar = reply_grammar(shape, call.format, must_call=call.tool_choice.demands_a_call)
 
     room = capabilities.context_length - len(prompt)
     stop_ids = set(call.stop_token_ids)
-    if not call.ignore_eos:
+    if grammar is not None or not call.ignore_eos:  # Nothing can follow a grammar's end.
         stop_ids.update(id for id in model.eos_ids if id < capabilities.vocabulary_size)
     task = Generation(
         max_tokens=room if call.max_tokens is None else call.max_tokens,
@@ -51,12 +59,13 @@ def prepare(model: ServedModel, call: GenerateCall, capabilities: Capabilities) 
             prompt=prompt,
             task=replace(task, choice=index),
             cache_salt=call.cache_salt,
+            images=encoded.spans,
         )
         for index in range(call.n)
     ]
     with blaming("prompt"):
         validate(submissions[0], capabilities)  # The others differ only in their choice.
-    return Prepared(submissions, shape)
+    return Prepared(submissions, shape, encoded.pixels)
 
 
 def _reply_shape(model: ServedModel, call: GenerateCall, prompt: Sequence[int]) -> ReplyShape:
@@ -67,7 +76,9 @@ def _reply_shape(model: ServedModel, call: GenerateCall, prompt: Sequence[int]) 
     markers = model.tokenizer.reasoning_markers if isinstance(call.prompt, ChatPrompt) else None
     if markers and ends_in_marker(vocabulary, prompt, markers[1]):
         markers = None  # The template has switched reasoning off.
-    is_open = markers is not None and ends_in_marker(vocabulary, prompt, markers[0])
+    is_open = markers is not None and (
+        ends_in_marker(vocabulary, prompt, markers[0]) or _continues_reasoning(call, *markers)
+    )
     return ReplyShape(
         vocabulary=vocabulary,
         reasoning_markers=markers,
@@ -76,6 +87,13 @@ def _reply_shape(model: ServedModel, call: GenerateCall, prompt: Sequence[int]) 
         tools=tools,
         parallel_calls=call.tool_choice.parallel and not call.tool_choice.name,
     )
+
+
+def _continues_reasoning(call: GenerateCall, opener: str, closer: str) -> bool:
+    if not (isinstance(call.prompt, ChatPrompt) and call.prompt.continue_final_message):
+        return False
+    text = "".join(call.prompt.messages[-1].texts())
+    return text.lstrip().startswith(opener) and closer not in text
 
 
 def _callable_tools(call: GenerateCall) -> Sequence[Tool]:

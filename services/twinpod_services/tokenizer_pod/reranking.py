@@ -28,7 +28,7 @@ async def rerank(model: ServedModel, call: RerankCall) -> Ranking:
         raise invalid("model", "is no cross-encoder; it cannot rerank")
     work = sum(work_for(TextPrompt(text)) for text in (call.query, *call.documents))
     submissions = await run_sized(work, lambda: _submissions(model.tokenizer, call, capabilities))
-    embeddings = await embed_all(model, submissions)
+    embeddings = await embed_all(model, submissions, pixels={})
     scores = [(index, vector[0]) for index, vector in enumerate(embeddings.vectors)]
     scores.sort(key=lambda entry: -entry[1])
     return Ranking(scores[: call.top_n], embeddings.summary)

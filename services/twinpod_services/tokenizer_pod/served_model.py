@@ -7,6 +7,8 @@ from typing import Self
 from twinpod_engine.report import Capabilities
 from twinpod_engine.submission import Sampling
 from twinpod_services.errors import CallError, Code
+from twinpod_services.tokenizer_pod.image_access import ImageAccess
+from twinpod_services.tokenizer_pod.images import Gallery
 from twinpod_services.tokenizer_pod.link import Link
 from twinpod_tokenizers.bundle import Bundle
 from twinpod_tokenizers.generation_defaults import GenerationDefaults
@@ -25,6 +27,7 @@ class Ability(Enum):
     FILL_IN_MIDDLE = auto()
     RERANK = auto()
     TOOLS = auto()
+    IMAGES = auto()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,12 +36,15 @@ class ServedModel:
     bundle_digests: dict[str, str]
     tokenizer: Tokenizer
     tool_parser: ToolParser | None
+    gallery: Gallery
     eos_ids: frozenset[int]
     default_sampling: Sampling
     links: list[Link] = field(default_factory=list)
 
     @classmethod
-    def load(cls, name: str, bundle: Bundle, parsers: ToolParserOptions) -> Self:
+    def load(
+        cls, name: str, bundle: Bundle, parsers: ToolParserOptions, access: ImageAccess
+    ) -> Self:
         """Takes seconds: call it off the event loop."""
         tokenizer = load_tokenizer(bundle)
         _ = tokenizer.vocabulary.text_bytes  # Computed now, or the first reply would wait for it.
@@ -53,6 +59,7 @@ class ServedModel:
             bundle_digests=bundle.digests,
             tokenizer=tokenizer,
             tool_parser=choose_tool_parser(parsers, tokenizer),
+            gallery=Gallery(tokenizer.image_processor, access),
             eos_ids=defaults.eos_ids,
             default_sampling=Sampling(**sampling),
         )
@@ -68,6 +75,9 @@ class ServedModel:
             Ability.FILL_IN_MIDDLE: self.tokenizer.takes_fill_in_middle,
             Ability.RERANK: bool(self.links) and self.capabilities().reranks,
             Ability.TOOLS: self.tokenizer.takes_tools and self.tool_parser is not None,
+            Ability.IMAGES: self.capabilities().sees
+            if self.links
+            else bool(self.tokenizer.image_processor),
         }
         return [ability for ability in able if able[ability]]
 

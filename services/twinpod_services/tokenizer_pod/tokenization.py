@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from twinpod_engine.errors import InvalidSubmissionError
 from twinpod_engine.validation import check_ids
 from twinpod_services.errors import invalid
+from twinpod_services.tokenizer_pod.images import Encoded
 from twinpod_services.tokenizer_pod.limits import check_id_count, check_prompt_size
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.served_model import ServedModel
 from twinpod_tokenizers.detokenizer import detokenize as detokenize_whole
 from twinpod_tokenizers.errors import InvalidPromptError
-from twinpod_tokenizers.prompts import Prompt, TextPrompt
+from twinpod_tokenizers.images.processor import PreparedImage
+from twinpod_tokenizers.prompts import ImagePart, Prompt, TextPrompt
 from twinpod_tokenizers.tokenizer import TextRange, Tokenizer
 
 
@@ -27,33 +29,46 @@ def blaming(prompt_field: str) -> Iterator[None]:
         raise invalid(field, error.reason) from error
 
 
-def encode_for_context(tokenizer: Tokenizer, prompt: Prompt, context_length: int) -> list[int]:
+async def images_for_context(
+    model: ServedModel, field: str, parts: Sequence[ImagePart], most_tokens: int | None
+) -> list[PreparedImage]:
+    if parts and not model.capabilities().sees:
+        raise invalid("model", "takes no images")
+    return await model.gallery.prepare(field, parts, most_tokens)
+
+
+def encode_for_context(
+    model: ServedModel, prompt: Prompt, images: Sequence[PreparedImage], context_length: int
+) -> Encoded:
     """Refuse a prompt that is too long from its length or its head, without encoding it all."""
 
     def check(least: int) -> None:
         if least > context_length:
-            raise InvalidSubmissionError(
-                "prompt", f"has at least {least} tokens; the context length is {context_length}"
-            )
+            share = f", {sum(len(i.ids) for i in images)} of them images'" if images else ""
+            reason = f"has at least {least} tokens{share}; the context length is {context_length}"
+            raise InvalidSubmissionError("prompt", reason)
 
     if work_for(prompt) > context_length:  # The bound costs a chat a second layout.
-        check(tokenizer.least_token_count(prompt))
-    ids = tokenizer.encode_truncated(prompt, context_length + 1)
-    check(len(ids))
-    return ids
+        check(model.tokenizer.least_token_count(prompt))
+    ids = model.tokenizer.encode_truncated(prompt, context_length + 1)
+    check(len(ids) + sum(len(image.ids) - 1 for image in images))
+    return model.gallery.place(ids, images)
 
 
-async def tokenize(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+async def tokenize(model: ServedModel, prompt: Prompt) -> Encoded:
     check_prompt_size("prompt", prompt)
+    images = await model.gallery.prepare("prompt", prompt.images, most_tokens=None)
     with blaming("prompt"):
-        return await run_sized(work_for(prompt), lambda: tokenizer.encode(prompt))
+        return await run_sized(
+            work_for(prompt), lambda: model.gallery.place(model.tokenizer.encode(prompt), images)
+        )
 
 
 async def tokenize_with_offsets(
     tokenizer: Tokenizer, prompt: Prompt
 ) -> tuple[list[int], list[TextRange]]:
-    if not isinstance(prompt, TextPrompt):
-        raise invalid("return_offsets", "needs a text prompt")
+    if not isinstance(prompt, TextPrompt) or prompt.images:
+        raise invalid("return_offsets", "needs a text prompt, with no images")
     check_prompt_size("prompt", prompt)
     with blaming("prompt"):
         return await run_sized(work_for(prompt), lambda: tokenizer.encode_with_offsets(prompt))

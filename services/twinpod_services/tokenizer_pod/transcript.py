@@ -12,7 +12,7 @@ class _PlainText:
     """Stands in for a parser where there is nothing to find, at no cost for each character."""
 
     control_markers: Mapping[int, str] = {}
-    made_calls = done = False
+    made_calls = may_be_calling = done = False
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
@@ -39,6 +39,7 @@ class Transcript:
         self._detokenizer = detokenizer
         self._matcher = StopMatcher(stop)
         self._parser = parser or _PlainText()
+        self._goes_by_letter = bool(parser and stop)  # so that the parser sees a call begin
 
     @property
     def made_calls(self) -> bool:
@@ -62,9 +63,13 @@ class Transcript:
         return self._parser.take()
 
     def _push_text(self, text: str, may_stop: bool) -> None:
-        text, matched = self._matcher.push(text, may_stop)
-        self._parser.push_text(text)
-        self.stopped = matched or self._parser.done
+        """A stop string would leave a call broken, so none applies once a call has begun."""
+        for piece in text if self._goes_by_letter else (text,):
+            piece, matched = self._matcher.push(piece, may_stop and not self._parser.may_be_calling)
+            self._parser.push_text(piece)
+            self.stopped = matched or self._parser.done
+            if self.stopped:
+                return
 
     def _end_run(self, may_stop: bool) -> None:
         """Neither a character nor a stop string goes on past a marker."""

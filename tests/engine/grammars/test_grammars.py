@@ -103,8 +103,8 @@ def reference_chain(length):
 def test_a_grammar_that_fails_ends_its_own_request_alone(engine, monkeypatch, grammar, error):
     monkeypatch.setattr(trial, "MOST_SECONDS", 2 if "seconds" in error else 60)
     failed, neighbour = serve(engine, held_to(grammar), generation([5], 9))
-    assert failed.ending.outcome is Outcome.GRAMMAR_FAILED
-    assert any(words in failed.ending.error for words in error.split("|"))
+    assert failed.ending.outcome is Outcome.FAILED
+    assert any(words in failed.ending.fault[1] for words in error.split("|"))
     assert len(neighbour.tokens) == 9
 
 

@@ -15,6 +15,7 @@ from twinpod_engine.scheduling.scheduler import Policy, Scheduler
 from twinpod_engine.submission import Embedding
 
 DRAWN_IDS = 5  # so few that replies often agree, or stop, by chance
+FEATURE_ID = 319
 
 
 def cache_entries(tokens):
@@ -27,7 +28,9 @@ def digest(entries):
 
 def expected(submission):
     """Give the tokens, outcome and embedding of a request, with no scheduler and no cache."""
-    prompt, task = submission.prompt, submission.task
+    prompt, task = list(submission.prompt), submission.task
+    for span in submission.images:
+        prompt[span.start : span.end] = [span.digest] * span.length
     if isinstance(task, Embedding):
         return [], Outcome.EMBEDDED, [digest(cache_entries(prompt))]
     reply = list(task.generated)
@@ -46,6 +49,7 @@ class Row:
     tokens: list[int]
     computed: int
     embeds: bool
+    keys: dict  # of the image at each position that has one
     pages: list[int] = field(default_factory=list)
 
 
@@ -62,12 +66,13 @@ class SimulatedRunner:
     def __init__(self, policy, page_size):
         self.plans = []
         self._policy, self._page_size = policy, page_size
-        self._rows, self._cache = {}, {}
+        self._rows, self._cache, self._features = {}, {}, {}
 
     def launch(self, plan):
         self.plans.append(plan)
         self._check_shape(plan)
         self._update_rows(plan)
+        self._update_features(plan)
         # As in a layer of a model, the whole step writes before any of it reads.
         self._write(plan)
         return Step(plan, self._read(plan))
@@ -87,10 +92,22 @@ class SimulatedRunner:
         for admission in plan.admissions:
             embeds = isinstance(admission.task, Embedding)
             assert not (embeds and self._policy.pools_every_token and admission.computed)
-            self._rows[admission.row] = Row(list(admission.tokens), admission.computed, embeds)
+            spans, tokens = admission.images, list(admission.tokens)
+            keys = {p: s.key(admission.salt) for s in spans for p in range(s.start, s.end)}
+            for position, key in keys.items():
+                tokens[position] = key.digest
+            self._rows[admission.row] = Row(tokens, admission.computed, embeds, keys)
         for row, start, pages in plan.page_grants:
             assert start == len(self._rows[row].pages)
             self._rows[row].pages += pages
+
+    def _update_features(self, plan):
+        for key in plan.evictions:
+            del self._features[key]
+        for key, _, pixels in plan.encodings:
+            assert key not in self._features
+            self._features[key] = pixels
+        assert sum(key.columns for key in self._features) <= self._policy.image_cache_tokens
 
     def _write(self, plan):
         written = {}
@@ -98,6 +115,8 @@ class SimulatedRunner:
             row = self._rows[index]
             entries = cache_entries(row.tokens)
             for position in range(row.computed, row.computed + count):
+                if key := row.keys.get(position):
+                    assert self._features[key] == [key.digest]
                 written[self._slot(row, position)] = entries[position]
             row.computed += count
             assert row.computed == length
@@ -132,15 +151,27 @@ def common_length(*texts):
     return next(differences, min(map(len, texts)))
 
 
+class AnySight:
+    feature_id = FEATURE_ID
+
+    def feature_count(self, span):
+        return span.length
+
+    def takes(self, key, pixels):
+        return True
+
+
 def simulate(page_count=64, page_size=4, **policy):
     """Give an engine, and the list to which it adds every plan."""
-    policy = Policy(**{"row_count": 8, "token_budget": 64, "queue_limit": 1000} | policy)
+    usual = {"row_count": 8, "token_budget": 64, "queue_limit": 1000, "image_cache_tokens": 256}
+    policy = Policy(**usual | policy)
     capabilities = Capabilities(
         context_length=page_count * page_size,
         vocabulary_size=320,
         embedding_size=1,
         generates=policy.causal,
+        sees=True,
     )
     runner = SimulatedRunner(policy, page_size)
     scheduler = Scheduler(policy, PagePool(page_count, page_size))
-    return Engine(scheduler, runner, capabilities, checkpoint_digest=""), runner.plans
+    return Engine(scheduler, runner, capabilities, "", AnySight()), runner.plans

@@ -5,18 +5,18 @@ from array import array
 
 import pytest
 
-from twinpod_engine.scheduling.pages import PagePool
+from twinpod_engine.scheduling.pages import Key, PagePool
 
 
 def cache(pool, tokens):
     """Fill new pages with the tokens, and leave them idle."""
     pages = pool.allocate(-(-len(tokens) // pool.page_size))
-    pool.retire("", array("i", tokens), pages, 0, len(tokens))
+    pool.retire(Key("", array("i", tokens)), pages, 0, len(tokens))
     return pages
 
 
 def find(pool, tokens):
-    return pool.find("", array("i", tokens), len(tokens))
+    return pool.find(Key("", array("i", tokens)), len(tokens))
 
 
 def test_only_full_pages_are_found():
@@ -56,12 +56,12 @@ def test_a_found_page_holds_its_tokens_and_a_held_page_is_never_given_away(seed)
     for _ in range(400):
         if holders and rng.random() < 0.5:
             pool.retire(*holders.pop(rng.randrange(len(holders))))
-        held = {page for _, _, pages, _, _ in holders for page in pages}
+        held = {page for _, pages, _, _ in holders for page in pages}
         assert pool.available == 16 - len(held)
 
         salt, tokens = rng.choice("ab"), array("i", rng.choices([0, 0, 1], k=rng.randint(1, 9)))
         wanted = [(salt, tokens[: end + 2]) for end in range(0, len(tokens), 2)]
-        found = pool.find(salt, tokens, rng.randint(0, len(tokens)))
+        found = pool.find(Key(salt, tokens), rng.randint(0, len(tokens)))
         assert [contents[page] for page in found] == wanted[: len(found)]
         if len(wanted) - len(found) + pool.count_idle(found) > pool.available:
             continue
@@ -71,5 +71,5 @@ def test_a_found_page_holds_its_tokens_and_a_held_page_is_never_given_away(seed)
         assert held.union(found).isdisjoint(new)
         pages = found + new
         contents.update(zip(pages, wanted, strict=True))
-        published = pool.publish(salt, tokens, pages, len(found), rng.randint(0, len(tokens)))
-        holders.append((salt, tokens, pages, published, len(tokens)))
+        published = pool.publish(Key(salt, tokens), pages, len(found), rng.randint(0, len(tokens)))
+        holders.append((Key(salt, tokens), pages, published, len(tokens)))

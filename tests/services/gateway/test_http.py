@@ -135,6 +135,8 @@ def test_reasoning_comes_apart_unless_the_template_has_closed_it(smollm_folder):
 
         assert answer("<think>Hm.</think>\n\nYes") == ("Hm.", "Yes")
         assert answer("Hm.</think>Yes", reasoning_effort="high") == ("Hm.", "Yes")
+        begun = [HI, {"role": "assistant", "content": "<think>So"}]
+        assert answer(".</think>4", messages=begun, continue_final_message=True) == (".", "4")
         closed = {"greeting": "<think></think>"}
         assert answer("<think> is a tag", chat_template_kwargs=closed) == (None, "<think> is a tag")
 
@@ -151,6 +153,10 @@ def test_reasoning_comes_apart_unless_the_template_has_closed_it(smollm_folder):
         (CHAT, {"messages": [HI | {"content": [{"type": "x"}]}]}, "messages[0].content[0]", "text"),
         (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].function", "required"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice", "'required'"),
+        (CHAT, {"tools": [TOOLS[0] | {"function": {"name": " "}}]}, "tools[0].function.name", ""),
+        (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens", "from 0"),
+        (CHAT, {"structured_outputs": {"json": "{"}}, "structured_outputs", "not valid JSON"),
         (CHAT, {"temperature": -1}, "temperature", "from 0"),
         (CHAT, {"top_k": 2**70}, "top_k", ""),
         (CHAT, {"logit_bias": {"131072": 1}}, "logit_bias", "131072"),

@@ -13,7 +13,8 @@ import pytest
 from tests.tokenizers.replies.replying import ids_of, shape_of, take_apart, written_by_the_format
 from tests.tokenizers.tool_samples import TOOLS, WEATHER, WITH_TOOLS
 from twinpod_engine.grammars.compiler import Compiler, TokenBytes
-from twinpod_tokenizers.prompts import ReasoningPart, TextPart
+from twinpod_tokenizers.errors import InvalidPromptError
+from twinpod_tokenizers.prompts import ReasoningPart, TextPart, Tool
 from twinpod_tokenizers.replies.formats import JsonSchema, LarkGrammar, OneOf, Regex, reply_grammar
 
 STRICT = [replace(TOOLS[0], strict=True), TOOLS[1]]
@@ -23,7 +24,7 @@ GOOD, BAD = ("weather", {"city": "Zürich", "days": 2}), ("weather", {"city": "R
 @cache
 def compiler_of(tokenizer):
     words = tokenizer.vocabulary
-    special = set(words.special_tokens.values())
+    special = set(words.control_tokens.values())
     known = TokenBytes(tokens=words.token_bytes, special_ids=special, eos_ids=[words.eos_id])
     return Compiler(known, words.size)
 
@@ -118,14 +119,14 @@ def test_reasoning_is_free_before_a_formatted_answer_or_a_call(name, tokenizer_o
             JsonSchema(
                 json.dumps(
                     {
-                        "properties": {"b": {"const": 1}, "a": {"const": 2**70}},
+                        "properties": {"b": {"const": 1}, "a": {"const": 2**50}},
                         "type": "object",
                         "required": ["a", "b"],
                         "additionalProperties": False,
                     }
                 )
             ),
-            r'\{\s*"b"\s*:\s*1\s*,\s*"a"\s*:\s*[\d.e+]+\s*\}',
+            r'\{\s*"b"\s*:\s*1\s*,\s*"a"\s*:\s*1125899906842624\s*\}',
         ),
         (Regex(r"\d{2}/é\n[\"']"), "[0-9]{2}/é\n[\"']"),
         (OneOf(['a "b"', "a", "\\\n", "", "\x7f\x00"]), 'a "b"|a|\\\\\n||\x7f\x00'),
@@ -139,3 +140,47 @@ def test_every_reply_under_a_format_has_that_form(name, answer, pattern, tokeniz
     shape = shape_of(tokenizer, tools=(), tool_parser=None)
     for ids in random_replies(tokenizer, reply_grammar(shape, answer, must_call=False)):
         assert re.fullmatch(pattern, take_apart(shape, ids).text)
+
+
+@pytest.mark.parametrize(
+    "answer", ['{"city": "Oslo"}', '{"name":"Ada"}', '{"name": "weather", "a": 1}']
+)
+def test_an_answer_in_json_may_begin_as_a_call_of_llama_does(answer, tokenizer_of):
+    tokenizer = tokenizer_of("llama3")
+    grammar = reply_grammar(shape_of(tokenizer), JsonSchema('{"type": "object"}'), must_call=False)
+    assert takes(tokenizer, grammar, ids_of(tokenizer, answer))
+    grammar = reply_grammar(shape_of(tokenizer), JsonSchema('{"const": {"name": 1}}'), False)
+    assert takes(tokenizer, grammar, written_by_the_format(tokenizer, [GOOD]))
+
+
+def test_a_tag_that_is_one_ordinary_token_is_never_part_of_the_answer(tokenizer_of):
+    tokenizer = tokenizer_of("hermes-tokens")
+    for answer, text, taken in [
+        (Regex(".{1,200}"), "<think>a</think>", False),
+        (LarkGrammar('start: "<" /[a-z]+/ ">"'), "<table>", True),
+        (None, "<think>use <tool_call> here</think>\n\nHi", True),
+    ]:
+        grammar = reply_grammar(shape_of(tokenizer, tools=() if answer else STRICT), answer, False)
+        assert takes(tokenizer, grammar, ids_of(tokenizer, text)) is taken
+
+
+def test_a_number_that_a_double_would_round_is_refused_unless_it_only_loosens(tokenizer_of):
+    tokenizer = tokenizer_of("tekken")
+    shape = shape_of(tokenizer, tools=())
+    for schema in ({"enum": [1, [2**60 + 1]]}, {"items": {"minimum": 2**60 + 1}}):
+        with pytest.raises(InvalidPromptError, match="would be rounded"):
+            reply_grammar(shape, JsonSchema(json.dumps(schema)), False)
+    wide = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    grammar = reply_grammar(shape, JsonSchema(json.dumps(wide)), False)
+    assert takes(tokenizer, grammar, ids_of(tokenizer, "-123456789012345"))
+
+
+def test_a_tool_that_is_not_strict_may_have_a_pattern_that_looks_ahead(tokenizer_of):
+    tokenizer = tokenizer_of("tekken")
+    schema = {"properties": {"pattern": {"type": "string", "pattern": "^(?!\\.).+@.+$"}}}
+    grammar = reply_grammar(
+        shape_of(tokenizer, tools=[Tool("weather", "", json.dumps(schema))]), None, True
+    )
+    for value, taken in (("a@b", True), (1, False)):
+        ids = written_by_the_format(tokenizer, [("weather", {"pattern": value})])
+        assert takes(tokenizer, grammar, ids) is taken

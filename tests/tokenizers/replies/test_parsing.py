@@ -156,3 +156,12 @@ def test_what_a_stop_string_held_back_comes_out_before_a_control_marker(tokenize
     tokenizer = tokenizer_of("tekken-v13")
     ids = ids_of(tokenizer, "[THINK]red[/THINK] green blue")
     assert take_apart(shape_of(tokenizer), ids, stop=["red g", "blue"]) == Joined("green ", "red")
+
+
+@pytest.mark.parametrize("name", ["tekken", "tekken-v13", "hermes-text", "llama3"])
+def test_no_stop_string_cuts_a_call(name, tokenizer_of):
+    tokenizer = tokenizer_of(name)
+    shape, stop = shape_of(tokenizer), ["\n", '"n"', "}x"]
+    ids = written_by_the_format(tokenizer, [("weather", {"n": 1})])
+    assert take_apart(shape, ids, stop=stop) == Joined(calls=[FOUND])
+    assert take_apart(shape, ids_of(tokenizer, "No.\nMore"), stop=stop) == Joined("No.")

@@ -13,17 +13,20 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from twinpod_tokenizers.bundle import TEMPLATE_FILE, Bundle
 from twinpod_tokenizers.errors import BundleError, InvalidPromptError, one_line
-from twinpod_tokenizers.huggingface.variables import Rewrite, template_variables
+from twinpod_tokenizers.huggingface.variables import ContentForm, Rewrite, template_variables
 from twinpod_tokenizers.prompts import ChatPrompt
 
 # Marks the end of a message that is left open. It is a lone surrogate, so no content holds it.
 _OPEN_END = "\udfff"
+_PROBE = "Is this shown?"
 
 
 class ChatTemplate:
     """Gives a template the variables, filters and tags that transformers does."""
 
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, named_tokens: Mapping[str, str], placeholder: str | None = None
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -40,17 +43,28 @@ class ChatTemplate:
             raise BundleError(
                 f"the chat template is not valid at line {error.lineno}: {error.message}"
             ) from error
+        self._form = ContentForm()
+        if placeholder:
+            parts = [{"type": "image"}, {"type": "text", "text": _PROBE}]
+            self._form = ContentForm(
+                placeholder=None if self._shows(parts, placeholder) else placeholder,
+                takes_strings=self._shows(_PROBE, _PROBE),
+            )
 
     def reads(self, variable: str) -> bool:
         return variable in self._variables
 
     def render(self, chat: ChatPrompt, rewrite: Rewrite = str) -> str:
-        variables = template_variables(chat, rewrite)
+        variables = template_variables(chat, rewrite, self._form)
         if not chat.continue_final_message:
             return self._render(variables)
 
         # The space after the mark shows whether the template trims a message.
-        variables["messages"][-1]["content"] += _OPEN_END + " "
+        last = variables["messages"][-1]
+        holder, key = (
+            (last, "content") if self._form.takes_strings else (last["content"][-1], "text")
+        )
+        holder[key] += _OPEN_END + " "
         text, found, rest = self._render(variables).rpartition(_OPEN_END)
         if not found:
             raise InvalidPromptError(
@@ -58,6 +72,12 @@ class ChatTemplate:
             )
         text = text.replace(_OPEN_END, "")  # a template may write a message twice
         return text if rest.startswith(" ") else text.rstrip()
+
+    def _shows(self, content: object, expected: str) -> bool:
+        try:
+            return expected in self._render({"messages": [{"role": "user", "content": content}]})
+        except InvalidPromptError:
+            return False
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         try:
@@ -68,11 +88,14 @@ class ChatTemplate:
             ) from error
 
 
-def template_source(bundle: Bundle, name: str = "default") -> str | None:
-    """A model can list several templates by name."""
+def template_source(
+    bundle: Bundle, name: str = "default", shows_images: bool = False
+) -> str | None:
+    """A model can list several templates by name. Only its processor's is sure to know images."""
     if TEMPLATE_FILE in bundle.files:
         return bundle.files[TEMPLATE_FILE].decode()
-    for file_name in ("tokenizer_config.json", "chat_template.json"):
+    file_names = ["tokenizer_config.json", "chat_template.json"]
+    for file_name in reversed(file_names) if shows_images else file_names:
         source = bundle.settings(file_name).get("chat_template")
         if isinstance(source, list):
             named = {entry["name"]: entry["template"] for entry in source}

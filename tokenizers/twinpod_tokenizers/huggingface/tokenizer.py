@@ -1,11 +1,17 @@
 """A Hugging Face pipeline and chat template, as a `Tokenizer`."""
 
+from functools import partial
+
+import tokenizers
+
 from twinpod_tokenizers.bundle import Bundle
 from twinpod_tokenizers.huggingface.disguise import Disguise
 from twinpod_tokenizers.huggingface.inspection import read_bounds, read_vocabulary
 from twinpod_tokenizers.huggingface.literal import LiteralEncoder
 from twinpod_tokenizers.huggingface.pipeline import load_pipeline
 from twinpod_tokenizers.huggingface.template import ChatTemplate, template_source
+from twinpod_tokenizers.images.families import family_of
+from twinpod_tokenizers.images.settings import ImageSettings
 from twinpod_tokenizers.prompts import ChatPrompt, FillInMiddlePrompt
 from twinpod_tokenizers.tokenizer import TextRange, Tokenizer
 
@@ -25,14 +31,21 @@ class HuggingFaceTokenizer(Tokenizer):
         self._opening_ids = pipeline.opening_ids
         self._closing_ids = pipeline.closing_ids
         self.kind = "huggingface"
+        image_settings = ImageSettings(bundle)
+        family = family_of(image_settings)
+        placeholder = family.spelling if family else None
+        if placeholder:
+            _make_special(backend, placeholder)
+        encode = partial(self._encode_text, parse_special_tokens=True)
+        self.image_processor = family(image_settings, encode) if family else None
         self.vocabulary = vocabulary = read_vocabulary(pipeline)
         self._bounds = read_bounds(backend, vocabulary)
 
-        source = template_source(bundle)
+        source = template_source(bundle, shows_images=bool(family))
         self.takes_chat = source is not None
-        self._template = ChatTemplate(source or "", pipeline.named_tokens)
-        self._tools_source = template_source(bundle, "tool_use") or ""
-        self._tools_template = ChatTemplate(self._tools_source, pipeline.named_tokens)
+        self._template = ChatTemplate(source or "", pipeline.named_tokens, placeholder)
+        self._tools_source = template_source(bundle, "tool_use", bool(family)) or ""
+        self._tools_template = ChatTemplate(self._tools_source, pipeline.named_tokens, placeholder)
         self.takes_tools = self._tools_template.reads("tools")
         self._disguise = Disguise(vocabulary.special_tokens)
 
@@ -81,6 +94,12 @@ class HuggingFaceTokenizer(Tokenizer):
         before_prefix, before_suffix, before_gap = self._marker_ids
         pieces = (before_prefix, prompt.prefix, before_suffix, prompt.suffix, before_gap)
         return [*self._opening_ids, *self._literal.encode(pieces)]
+
+
+def _make_special(backend: tokenizers.Tokenizer, spelling: str) -> None:
+    added = backend.get_added_tokens_decoder().values()
+    if not any(token.content == spelling and token.special for token in added):
+        backend.add_special_tokens([spelling])
 
 
 def _special_ids(pieces: list[str | int]) -> list[int]:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from twinpod_tokenizers.errors import InvalidPromptError
@@ -22,7 +24,15 @@ _OURS = {"messages", "tools", "add_generation_prompt"}
 Rewrite = Callable[[str], str]
 
 
-def template_variables(chat: ChatPrompt, rewrite: Rewrite) -> dict[str, Any]:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ContentForm:
+    """How a template wants a message's content."""
+
+    takes_strings: bool = True  # or else even a text alone is a list of parts
+    placeholder: str | None = None  # what stands for an image in a string, if it takes no list
+
+
+def template_variables(chat: ChatPrompt, rewrite: Rewrite, form: ContentForm) -> dict[str, Any]:
     """Every string that the caller wrote goes through `rewrite`, however deep in JSON it lies."""
     arguments = json.loads(chat.template_arguments or "{}")
     if taken := _OURS & arguments.keys():
@@ -33,28 +43,40 @@ def template_variables(chat: ChatPrompt, rewrite: Rewrite) -> dict[str, Any]:
     return {
         "documents": None,
         **{name: _rewritten(value, rewrite) for name, value in arguments.items()},
-        "messages": [_message(message, names, rewrite) for message in chat.messages],
+        "messages": [_message(message, names, rewrite, form) for message in chat.messages],
         "tools": [_tool(tool, rewrite) for tool in chat.tools] or None,
         "add_generation_prompt": not chat.continue_final_message,
     }
 
 
-def _message(message: Message, names: Mapping[str, str], rewrite: Rewrite) -> dict[str, Any]:
+def _message(
+    message: Message, names: Mapping[str, str], rewrite: Rewrite, form: ContentForm
+) -> dict[str, Any]:
     """Templates test whether a key is there, so one with nothing to say is left out."""
-
-    def joined(kind: type) -> str:
-        texts = (part.text for part in message.content if isinstance(part, kind))
-        return rewrite(_PART_SEPARATOR.join(texts))
-
+    thoughts = (part.text for part in message.content if isinstance(part, ReasoningPart))
     answers = message.tool_call_id if message.role == Role.TOOL else ""
     extras = {
         "name": rewrite(message.name or (answers and names.get(answers, ""))),
-        "reasoning_content": joined(ReasoningPart),
+        "reasoning_content": rewrite(_PART_SEPARATOR.join(thoughts)),
         "tool_calls": [_call(call, rewrite) for call in message.tool_calls],
         "tool_call_id": rewrite(answers),
     }
     present = {key: value for key, value in extras.items() if value}
-    return {"role": message.role.value, "content": joined(TextPart), **present}
+    return {"role": message.role.value, "content": _content(message, rewrite, form), **present}
+
+
+def _content(message: Message, rewrite: Rewrite, form: ContentForm) -> str | list[dict[str, str]]:
+    parts: list[dict[str, str]] = []
+    shown = (part for part in message.content if not isinstance(part, ReasoningPart))
+    for is_text, run in groupby(shown, key=lambda part: isinstance(part, TextPart)):
+        if is_text:
+            text = _PART_SEPARATOR.join(part.text for part in run if isinstance(part, TextPart))
+            parts.append({"type": "text", "text": rewrite(text)})
+        else:
+            parts += ({"type": "image"} for _ in run)
+    if form.takes_strings and (form.placeholder or not message.images):
+        return "".join(part.get("text", f"{form.placeholder}\n") for part in parts)
+    return parts or [{"type": "text", "text": ""}]
 
 
 def _call(call: ToolCall, rewrite: Rewrite) -> dict[str, Any]:

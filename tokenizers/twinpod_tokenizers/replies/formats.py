@@ -9,6 +9,7 @@ from twinpod_tokenizers.errors import InvalidPromptError
 from twinpod_tokenizers.json_text import parse_object
 from twinpod_tokenizers.replies.lark import Lark
 from twinpod_tokenizers.replies.parsing import ReplyShape
+from twinpod_tokenizers.replies.schemas import enforceable
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,8 @@ def reply_grammar(shape: ReplyShape, answer: OutputFormat | None, must_call: boo
 def _answer(lark: Lark, answer: OutputFormat) -> str:
     match answer:
         case JsonSchema(source):
-            return lark.json(parse_object("format.json_schema", source))
+            field = "format.json_schema"
+            return lark.json(enforceable(parse_object(field, source), field, lenient=False))
         case Regex(source):
             return f"/{regex_to_lark(source, 'dw')}/" if source else '""'
         case OneOf(texts):

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from twinpod_tokenizers.prompts import Tool
+from twinpod_tokenizers.replies.schemas import enforceable
 from twinpod_tokenizers.vocabulary import Vocabulary
 
 ANY_TEXT = r"/(?s:.*)/"
@@ -16,7 +17,7 @@ class Lark:
     """Each method gives an expression. Those that need a rule add it to the grammar."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._special_tokens = vocabulary.special_tokens
+        self._control_tokens = vocabulary.control_tokens
         self._rules: list[str] = []
 
     def text(self, text: str) -> str:
@@ -24,11 +25,11 @@ class Lark:
 
     def marker(self, marker: str) -> str:
         """A control token if the vocabulary has it as one, and otherwise its text."""
-        id = self._special_tokens.get(marker)
+        id = self._control_tokens.get(marker)
         return self.text(marker) if id is None else f"<[{id}]>"
 
     def anything_then(self, marker: str) -> str:
-        if marker in self._special_tokens:
+        if marker in self._control_tokens:
             return f"{ANY_TEXT} {self.marker(marker)}"
         return self.rule(f"{ANY_TEXT} {self.text(marker)}", "[lazy]")
 
@@ -40,6 +41,7 @@ class Lark:
     def arguments(self, tool: Tool) -> str:
         """Unless the tool is strict, keywords that cannot be enforced are passed over."""
         schema = {"type": "object", **(tool.schema() if tool.parameters else _NO_ARGUMENTS)}
+        schema = enforceable(schema, "prompt.chat.tools", lenient=not tool.strict)
         return self.json(schema, lenient=not tool.strict, coerce_one_of=not tool.strict)
 
     def rule(self, expression: str, attributes: str = "") -> str:

@@ -50,6 +50,10 @@ class ReplyParser:
         return self._reader.call_count > 0
 
     @property
+    def may_be_calling(self) -> bool:
+        return self._reader.may_be_calling
+
+    @property
     def done(self) -> bool:
         """Whether the reply has all the calls that it may, and goes on with another."""
         return self._reader.overran

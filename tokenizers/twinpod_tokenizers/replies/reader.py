@@ -58,6 +58,10 @@ class Reader:
         """`next` as text. A marker that came as a control token has none."""
         return "" if self.next in self._control_markers else self.next
 
+    @property
+    def may_be_calling(self) -> bool:
+        return self._kept is not None or self.call_count > 0
+
     def skip_spaces(self) -> Reading[None]:
         while self.next.isspace():
             yield

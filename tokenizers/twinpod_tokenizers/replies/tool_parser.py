@@ -112,9 +112,14 @@ def read_json_call(reader: Reader, only_offered: bool = False) -> Reading[bool]:
 
 def json_call(lark: Lark, tools: Sequence[Tool], key: str = "arguments") -> str:
     """An expression for a call of any of the tools, up to its closing brace."""
-    heads = (lark.text(f'{{"name": "{tool.name}", "{key}": ') for tool in tools)
-    calls = (f"{head} {lark.arguments(tool)}" for head, tool in zip(heads, tools, strict=True))
-    return lark.rule(" | ".join(calls))
+
+    def spelt(*lexemes: str) -> str:
+        """Cut as JSON is, or the lexer would take an answer that begins alike for a call."""
+        return " ".join('" "?' if each == " " else lark.text(each) for each in lexemes)
+
+    opening, between = spelt("{", '"name"', ":", " "), spelt(",", " ", f'"{key}"', ":", " ")
+    calls = (f"{spelt(json.dumps(tool.name))} {between} {lark.arguments(tool)}" for tool in tools)
+    return f"{opening} {lark.rule(' | '.join(calls))}"
 
 
 def _read_value(reader: Reader) -> Reading[tuple[Any, str]]:

@@ -1,0 +1,123 @@
+"""What vision towers are made of. They run outside CUDA graphs, on cuBLAS and PyTorch's SDPA."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from twinpod_engine.errors import StartError
+from twinpod_engine.layers.layer import Layer
+from twinpod_engine.layers.linear import Linear
+from twinpod_engine.layers.norm import LayerNorm, RMSNorm
+from twinpod_engine.layers.setup import ModelSetup
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "silu": F.silu,
+}
+
+
+def activation(name: str) -> Callable[[Tensor], Tensor]:
+    if name not in _ACTIVATIONS:
+        raise StartError(f"the activation {name} is not supported: only {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def squares(grid: Tensor, side: int) -> Tensor:
+    """Cut [..., height, width, channels] into [..., rows, columns, side, side, channels]."""
+    return torch.unflatten(grid.unflatten(-2, (-1, side)), -4, (-1, side)).transpose(-3, -4)
+
+
+def grid_angles(rows: int, columns: int, by_row: Tensor, by_column: Tensor) -> Tensor:
+    """Give [patches, 1, head_size / 2]: some pairs turn with the row, and the rest the column."""
+    patches = torch.arange(rows * columns, device=by_row.device)[:, None, None]
+    return torch.cat((patches // columns * by_row, patches % columns * by_column), -1)
+
+
+class Vector(Layer):
+    """A parameter that a checkpoint keeps outside any layer, under its own name."""
+
+    def __init__(self, setup: ModelSetup, name: str, width: int) -> None:
+        super().__init__()
+        self.register_parameter(name, setup.parameter(width))
+
+    def forward(self) -> Tensor:
+        return next(self.parameters())
+
+
+class Patches(Layer):
+    """The convolution that begins a tower, as the product that it is."""
+
+    def __init__(self, setup: ModelSetup, width: int, *kernel: int, bias: bool = False) -> None:
+        """A kernel of three sizes is for video. A picture is then the same in every frame."""
+        super().__init__()
+        self.weight = setup.parameter(width, 3, *kernel)
+        self.bias = setup.parameter(width) if bias else None
+
+    def forward(self, views: Tensor) -> Tensor:
+        """From [views, height, width, 3] to [views, patches, width]."""
+        patches = squares(views, self.weight.shape[-1]).flatten(1, 2).movedim(-1, 2)
+        if self.weight.ndim == 5:
+            patches = patches[:, :, :, None].expand(-1, -1, *self.weight.shape[1:])
+        return F.linear(patches.flatten(2), self.weight.flatten(1), self.bias)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockShape:
+    width: int
+    heads: int
+    inner: int
+    activation: str
+    epsilon: float
+    like_llama: bool = False  # RMSNorm, a gate and no bias, where others have what BERT does
+
+
+class VisionBlock(nn.Module):
+    def __init__(self, setup: ModelSetup, shape: BlockShape) -> None:
+        super().__init__()
+        width, bias = shape.width, not shape.like_llama
+        norm = RMSNorm if shape.like_llama else LayerNorm
+        self.shape, self.activation = shape, activation(shape.activation)
+        self.attention_norm = norm(setup, width, shape.epsilon)
+        self.qkv = Linear(setup, width, width, width, width, bias=bias)
+        self.attention_out = Linear(setup, width, width, bias=bias)
+        self.feed_forward_norm = norm(setup, width, shape.epsilon)
+        self.up = Linear(setup, width, *[shape.inner] * (1 + shape.like_llama), bias=bias)
+        self.down = Linear(setup, shape.inner, width, bias=bias)
+
+    def forward(self, views: Tensor, angles: Tensor | None = None) -> Tensor:
+        """[views, patches, width], in and out. A patch sees those of its own view."""
+        x = views.flatten(0, 1)
+        qkv = self.qkv(x, norm=self.attention_norm).view(*views.shape[:2], 3, self.shape.heads, -1)
+        queries, keys, values = qkv.unbind(2)
+        if angles is not None:
+            queries, keys = _turned(queries, angles), _turned(keys, angles)
+        attended = F.scaled_dot_product_attention(
+            queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
+        )
+        x = x + self.attention_out(attended.transpose(1, 2).reshape(x.shape))
+        first, *gated = self.up(x, norm=self.feed_forward_norm).split(self.shape.inner, 1)
+        inner = self.activation(first) * gated[0] if gated else self.activation(first)
+        return self.down.forward(inner).add_(x).view_as(views)
+
+
+class Projector(nn.Module):
+    """Two layers, from a tower's width to the language model's."""
+
+    def __init__(self, setup: ModelSetup, inputs: int, inner: int, act: str, bias: bool) -> None:
+        super().__init__()
+        self.first = Linear(setup, inputs, inner, bias=bias)
+        self.activation = activation(act)
+        self.second = Linear(setup, inner, setup.config.hidden_size, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second.forward(self.activation(self.first(x)))
+
+
+def _turned(heads: Tensor, angles: Tensor) -> Tensor:
+    (first, second), cos, sin = heads.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1).type_as(heads)

@@ -1,0 +1,61 @@
+"""A Llama-like decoder with a tower in front, whose features stand in for some embeddings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from twinpod_engine.errors import StartError
+from twinpod_engine.layers.setup import ModelSetup
+from twinpod_engine.models.llama import LlamaForCausalLM
+from twinpod_kernels.kernel_set import pytorch_kernels
+
+Shapes = Sequence[tuple[int, ...]]  # each view's height and width
+
+_DECODERS = ("llama", "mistral", "ministral3", "qwen2", "qwen2_vl", "qwen2_vl_text")
+# transformers has nested the two halves in each of these ways.
+_RENAMES = {
+    r"^model\.": "",
+    r"^(language_model|text_model)\.(model\.)?": "",
+    r"^(vision_tower\.|vision_model\.|vision_encoder\.|visual\.)+": "tower.",
+}
+
+
+class Tower(nn.Module, ABC):
+    """From one image's views to its features. The grid is the image processor's."""
+
+    sources: Mapping[str, Sequence[str]]  # as in `CheckpointLayout`
+    ignored: Sequence[str] = ()
+
+    @abstractmethod
+    def feature_count(self, rows: int, columns: int) -> int: ...
+
+    @abstractmethod
+    def takes(self, shapes: Shapes, rows: int, columns: int) -> bool:
+        """Whether views of these shapes make such a grid."""
+
+    @abstractmethod
+    def forward(self, views: Sequence[Tensor], rows: int, columns: int) -> Tensor:
+        """From views of [height, width, 3], to [features, the language model's width]."""
+
+
+class VisionLanguageModel(LlamaForCausalLM):
+    has_rope_axes: ClassVar[bool] = False  # whether `forward` reads `batch.rope_axes`
+
+    def __init__(self, setup: ModelSetup) -> None:
+        if (decoder := setup.config.model_type) not in _DECODERS:
+            raise StartError(f"a tower in front of a {decoder} decoder is not supported")
+        super().__init__(setup)
+        self.tower = self.build_tower(replace(setup, kernels=pytorch_kernels()))
+        ours = {f"tower.{path}": sources for path, sources in self.tower.sources.items()}
+        self.layout = replace(
+            self.layout,
+            sources={**self.layout.sources, **ours},
+            renames=_RENAMES,
+            ignored=[*self.layout.ignored, *self.tower.ignored],
+        )
+
+    @abstractmethod
+    def build_tower(self, setup: ModelSetup) -> Tower: ...

@@ -1,0 +1,54 @@
+"""Gives an engine prompts with images, as a tokenizer pod would."""
+
+from dataclasses import replace
+
+import torch
+
+from tests.engine.driving import generation
+from tests.pictures import saved
+from twinpod_engine.submission import ImageSpan
+from twinpod_services.engine_pod.briefing import image_intake
+from twinpod_tokenizers.bundle import Bundle
+from twinpod_tokenizers.images.placing import place_images
+from twinpod_tokenizers.loading import load_tokenizer
+from twinpod_tokenizers.prompts import ImagePart, TextPrompt
+
+
+class Prompter:
+    def __init__(self, checkpoint):
+        self.checkpoint = checkpoint
+        self._tokenizer = load_tokenizer(Bundle.from_folder(checkpoint.folder))
+        self._processor = self._tokenizer.image_processor
+        self.intake = image_intake(self._processor)
+        self.pixels, self._given = {}, {}
+
+    def submission(self, *pieces, max_tokens=3, **settings):
+        """The pieces are texts and Pillow's images. By default the reply is scored."""
+        text = "".join(p if isinstance(p, str) else self.checkpoint.placeholder for p in pieces)
+        pictures = [piece for piece in pieces if not isinstance(piece, str)]
+        images = [self._processor.prepare(saved(picture)) for picture in pictures]
+        bare = self._tokenizer.encode(TextPrompt(text, images=[ImagePart(b"")] * len(images)))
+        ids, starts = place_images(bare, self._processor.placeholder_id, images)
+        spans = [
+            ImageSpan(start, len(image.ids), image.digest, *image.grid)
+            for start, image in zip(starts, images, strict=True)
+        ]
+        self.pixels |= {image.digest: [view.copy() for view in image.views] for image in images}
+        submission = generation(ids, max_tokens, **{"logprobs": 5} | settings)
+        self._given[submission.id] = text, pictures
+        return replace(submission, images=spans)
+
+    def error(self, reply, checkpoint=None):
+        """How far the reply's logprobs are from transformers', whose ids must be the same."""
+        expected = self.expected(reply, checkpoint)
+        ours = torch.tensor([[entry.own, *entry.top_logprobs] for entry in reply.logprobs])
+        return float((ours - expected).abs().max())
+
+    def expected(self, reply, checkpoint=None):
+        given = self._given[reply.submission.id]
+        ids, every = (checkpoint or self.checkpoint).logprobs(*given, reply.tokens)
+        assert ids == [*reply.submission.prompt, *reply.tokens]
+        scored = torch.cat(
+            (every[:-1].gather(1, torch.tensor(ids)[1:, None]), every[:-1].topk(5).values), 1
+        )
+        return scored[-len(reply.logprobs) :]

@@ -1,0 +1,57 @@
+"""A model's image settings: its processor's files, with --mm-processor-kwargs over them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from twinpod_tokenizers.bundle import OVERRIDES_FILE, Bundle
+from twinpod_tokenizers.errors import BundleError
+
+
+class ImageSettings:
+    """Notes what a family reads. That goes into digests, and any other override is refused."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        processor = bundle.settings("processor_config.json")
+        self.model = bundle.settings("config.json")
+        self.tower = self.model.get("vision_config") or {}
+        if nested := bundle.settings("vit.config.json"):
+            self.tower = nested.get("vision_config") or nested
+        self._overrides = bundle.settings(OVERRIDES_FILE)
+        self._saved = {
+            **bundle.settings("vit.preprocessor_config.json"),
+            **bundle.settings("preprocessor_config.json"),
+            **(processor.get("image_processor") or {}),
+        }
+        self._used: dict[str, Any] = {}
+
+    def get(self, name: str, default: Any) -> Any:
+        saved = self._saved.get(name)
+        self._used[name] = self._overrides.get(name, default if saved is None else saved)
+        return self._used[name]
+
+    def length(self, name: str, key: str, default: int) -> int:
+        """A length has been saved both bare and as `{key: length}`."""
+        value = self.get(name, default)
+        return self._checked(name, value.get(key, default) if isinstance(value, Mapping) else value)
+
+    def bound(self, name: str, default: int) -> int:
+        return self._checked(name, self.get(name, default))
+
+    def require(self, name: str, supported: object) -> None:
+        if (value := self.get(name, supported)) != supported:
+            raise BundleError(f"the image setting {name} is {value!r}; only {supported!r} works")
+
+    def fingerprint(self) -> bytes:
+        """Call this last."""
+        if unknown := self._overrides.keys() - self._used.keys():
+            raise BundleError(
+                f"--mm-processor-kwargs sets {min(unknown)}; "
+                f"this model has {', '.join(sorted(self._used))}"
+            )
+        return json.dumps(self._used, sort_keys=True).encode()
+
+    def _checked(self, name: str, value: object) -> int:
+        if type(value) is not int or value < 1:
+            raise BundleError(f"the image setting {name} is {value!r}, which is no size")
+        return value
