@@ -37,7 +37,7 @@ protos: install
 test-gpu bench: export PYTHONPATH := $(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/kernels tests/engine/test_on_triton.py $(ARGS)
+	$(PYTHON) -m pytest -m gpu tests/kernels tests/engine/on_triton $(ARGS)
 
 bench:
 	$(PYTHON) -m benchmarks.throughput $(ARGS)

@@ -1,14 +1,20 @@
 """What a server does beyond the mixes: sampling, streaming, long prompts and long queues."""
 
+import io
 import json
 import random
 import subprocess
+import time
 from functools import partial
 from statistics import median
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from benchmarks.mixes import MIXES, Generate, Request, random_prompt, seconds_for
 from benchmarks.server import TWINPOD, Server
+from twinpod import Client
 
 _RECORD = {
     "name": {"type": "string", "maxLength": 40},
@@ -71,10 +77,26 @@ def long_queue(server: Server) -> dict[str, float]:
     }
 
 
+def images(server: Server) -> dict[str, float]:
+    """The time to the first token, for a JPEG of 1024x1024 and for the same chat again."""
+    times = []
+    with Client(server.address) as client:
+        for seed in range(6):  # The first warms up.
+            blobs = np.random.default_rng(seed).integers(0, 256, (64, 64, 3), np.uint8)
+            Image.fromarray(blobs).resize((1024, 1024)).save(file := io.BytesIO(), "JPEG")
+            content = [{"image": {"data": file.getvalue()}}, {"text": "What is this?"}]
+            for _ in range(2):
+                began = time.perf_counter()
+                list(client.generate([{"role": "user", "content": content}], max_tokens=1))
+                times.append(1e3 * (time.perf_counter() - began))
+    return {"new_image_ms": median(times[2::2]), "repeated_image_ms": median(times[3::2])}
+
+
 PROBES = {
     "8b": (sampling, json_schema, first_token, streaming, long_prompt, long_queue),
     "0.7b": (streaming, long_queue),
     "moe": (),
+    "8b-vision": (images,),
 }
 
 

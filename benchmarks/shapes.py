@@ -42,6 +42,16 @@ SHAPES = {
     "0.7b": _mistral(layers=28, width=1024, heads=16, inner=3072),
     "moe": _mistral(layers=16, width=4096, heads=32, inner=14336) | _EXPERTS,
 }
+# Pixtral 12B's tower, in front of 8b.
+SHAPES["8b-vision"] = {
+    "architectures": ["LlavaForConditionalGeneration"],
+    "model_type": "llava",
+    "torch_dtype": "bfloat16",
+    "text_config": SHAPES["8b"],
+    "vision_config": {"model_type": "pixtral", "hidden_act": "silu"},
+    "vision_feature_layer": -1,
+    "vision_feature_select_strategy": "full",
+}
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from benchmarks.shapes import SHAPES
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["8b", "0.7b", "moe"])
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--vllm", type=Path, help="the folder that holds the vllm package")

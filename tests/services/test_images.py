@@ -45,7 +45,11 @@ class Relay:
         threading.Thread(target=self.accept, args=(int(target),), daemon=True).start()
 
     def accept(self, port):
-        with self.listener, self.listener.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
+        with (
+            self.listener,
+            self.listener.accept()[0] as near,
+            socket.create_connection(("127.0.0.1", port)) as far,
+        ):
             threading.Thread(target=self.copy, args=(far, near, 0), daemon=True).start()
             self.copy(near, far, 1)
 

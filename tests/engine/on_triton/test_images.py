@@ -1,0 +1,35 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.engine.on_triton.rigs import FLOAT32_ERROR, INTERPRETER
+from tests.engine.seeing import Prompter
+from tests.pictures import noise
+from tests.tiny_vision_models import FAMILIES, save_vision_model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_prompt_with_images_is_as_near_to_transformers_as_rounding_allows(
+    machine, start, tmp_path, family
+):
+    if machine is INTERPRETER and family not in ("pixtral", "qwen2_vl"):
+        pytest.skip("the towers use no Triton kernel, and the other decoders are Pixtral's")
+    positions = 64 * machine.page
+    exact = save_vision_model(
+        tmp_path, family, max_position_embeddings=positions, **machine.decoder_sizes
+    )
+    dtype = getattr(torch, machine.dtype)
+    rounded = replace(exact, model=copy.deepcopy(exact.model).to(machine.device, dtype))
+    prompter = Prompter(exact)
+    rig = start(exact, intake=prompter.intake, max_num_batched_tokens=8 * machine.page)
+    pieces = "a", noise(100, 45), "b", noise(40, 70), "c"
+    [reply] = rig.serve(
+        prompter.submission(*pieces, max_tokens=4, prompt_logprobs=5), pixels=prompter.pixels
+    )
+
+    theirs = float((prompter.expected(reply, rounded) - prompter.expected(reply)).abs().max())
+    assert prompter.error(reply) <= 2 * max(theirs, FLOAT32_ERROR)
+    if machine.device == "cuda":  # Three steps decode, and replay the model and the sampler.
+        assert rig.replay_count >= 2 * 3
