@@ -1,7 +1,13 @@
 """Small random checkpoints, written by transformers in the published layout."""
 
+import copy
+import json
+
 import torch
+from safetensors.torch import save_file
+from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 SIZES = {
     "vocab_size": 320,
@@ -11,6 +17,55 @@ SIZES = {
     "num_attention_heads": 4,
     "max_position_embeddings": 512,
 }
+_NEW_FALCON = {"architecture": "falcon", "new_decoder_architecture": True, "num_kv_heads": 2}
+_OLD_FALCON = {"architecture": "falcon", "multi_query": False, "parallel_attn": False}
+_QWEN3_MOE = {
+    "architecture": "qwen3_moe",
+    "moe_intermediate_size": 32,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
+MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 2.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+# The settings of each decoder whose mathematics is not Mistral's.
+OTHER_DECODERS = {
+    "ministral 3": {
+        "architecture": "ministral3",
+        "head_dim": 32,
+        "rope_parameters": MINISTRAL_ROPE,
+    },
+    "qwen2": {"architecture": "qwen2"},
+    "qwen3": {"architecture": "qwen3", "head_dim": 32},
+    "qwen3 moe": _QWEN3_MOE | {"norm_topk_prob": True},
+    "qwen3 moe, partly dense": _QWEN3_MOE | {"mlp_only_layers": [0]},
+    "stablelm": {"architecture": "stablelm", "use_qkv_bias": True},
+    "stablelm 12b": {
+        "architecture": "stablelm",
+        "qk_layernorm": True,
+        "use_parallel_residual": True,
+    },
+    "falcon 7b": {"architecture": "falcon"},
+    "falcon 40b": _NEW_FALCON,
+    "falcon 11b": _NEW_FALCON | {"num_ln_in_parallel_attn": 1, "tie_word_embeddings": False},
+    "falcon rw": _OLD_FALCON
+    | {"alibi": True, "bias": True, "hidden_size": 96, "num_attention_heads": 6},
+    "xverse": {"architecture": "xverse"},
+    "xverse moe": {
+        "architecture": "xverse",
+        "num_experts": 5,
+        "moe_top_k": 2,
+        "num_shared_experts": 2,
+    },
+}
 
 
 def save_tiny_model(
@@ -18,13 +73,18 @@ def save_tiny_model(
 ):
     """Return the model. Its weights are large enough that a wrong mask or position shows."""
     torch.manual_seed(0)
-    if architecture == "bert":
+    if architecture == "xverse":
+        return _save_xverse(folder, dtype, SIZES | overrides)
+    if architecture in ("bert", "xlm-roberta"):
         config = AutoConfig.for_model(architecture, **SIZES | overrides)
         model = AutoModel.from_config(config)
     else:
-        config = AutoConfig.for_model(
-            architecture, **SIZES | {"num_key_value_heads": 2} | overrides
-        )
+        settings = SIZES | {"num_key_value_heads": 2} | copy.deepcopy(overrides)
+        if architecture == "falcon":
+            settings = {
+                k: v for k, v in settings.items() if k not in ("head_dim", "num_key_value_heads")
+            }
+        config = AutoConfig.for_model(architecture, **settings)
         model = AutoModelForCausalLM.from_config(config)
     randomized(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return model
@@ -39,3 +99,33 @@ def randomized(model):
         else:
             parameter.normal_(mean=0 if name.endswith("bias") else 1, std=0.2)
     return model.eval()
+
+
+class _XverseMixture(nn.Module):
+    """The chosen experts, by their shares of a softmax over all, and then the shared ones."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.top = config.moe_top_k
+        self.router = nn.Linear(config.hidden_size, config.num_experts, bias=False)
+        self.experts = nn.ModuleList(LlamaMLP(config) for _ in range(config.num_experts))
+        wide = copy.copy(config)
+        wide.intermediate_size *= config.num_shared_experts
+        self.shared_experts = LlamaMLP(wide)
+
+    def forward(self, x):
+        shares = self.router(x).softmax(-1)
+        shares = shares * (shares >= shares.topk(self.top).values[..., -1:])
+        mixed = sum(shares[..., [i]] * expert(x) for i, expert in enumerate(self.experts))
+        return mixed + self.shared_experts(x)
+
+
+def _save_xverse(folder, dtype, settings):
+    """transformers lacks it, so the reference is its Llama with the mixture above."""
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **settings))
+    for layer in model.model.layers if "num_experts" in settings else ():
+        layer.mlp = _XverseMixture(model.config)
+    save_file(randomized(model).to(dtype).state_dict(), folder / "model.safetensors")
+    named = {"architectures": ["XverseForCausalLM"], "model_type": "xverse"}
+    (folder / "config.json").write_text(json.dumps(settings | named))
+    return model

@@ -1,19 +1,29 @@
 """The loop: plan a step, queue it on the device, and only then read the step before."""
 
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 from operator import countOf
 from typing import Any, Protocol
 
 from twinpod_engine.errors import InvalidSubmissionError
 from twinpod_engine.grammars.compiler import Compiler, TokenBytes
 from twinpod_engine.grammars.matchers import Matchers
-from twinpod_engine.report import Capabilities, Load, Report
+from twinpod_engine.lora.library import Library
+from twinpod_engine.report import Capabilities, Ending, Load, Outcome, Report
 from twinpod_engine.scheduling.plan import Masks, Plan, StepResult
 from twinpod_engine.scheduling.scheduler import Scheduler
-from twinpod_engine.submission import Generation, ImageKey, ImageSpan, Pixels, Submission
+from twinpod_engine.submission import (
+    AdapterChange,
+    Generation,
+    ImageKey,
+    ImageSpan,
+    Pixels,
+    Submission,
+)
 from twinpod_engine.validation import validate
 
-_IDLE_SECONDS = 0.001  # a step's length, when every request waits for a grammar or for pixels
+_IDLE_SECONDS = 0.001  # a step's length, when all wait for a grammar, for pixels or for a file
 
 
 class LaunchedStep(Protocol):
@@ -51,18 +61,26 @@ class Engine:
         capabilities: Capabilities,
         checkpoint_digest: str,
         sight: Sight | None = None,
+        library: Library | None = None,
     ) -> None:
         self.capabilities = capabilities
         self.checkpoint_digest = checkpoint_digest
         self._scheduler = scheduler
         self._runner = runner
         self._sight = sight
+        self._library = library
         self._matchers: Matchers | None = None
         self._in_flight: LaunchedStep | None = None
 
     @property
     def busy(self) -> bool:
-        return self._in_flight is not None or self._scheduler.busy
+        reads = self._library is not None and self._library.busy
+        return self._in_flight is not None or self._scheduler.busy or reads
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """Each one's digest, by its name."""
+        return self._library.digests if self._library else {}
 
     @property
     def load(self) -> Load:
@@ -78,14 +96,22 @@ class Engine:
         """Raises InvalidSubmissionError or QueueFullError, and then changes nothing."""
         validate(submission, self.capabilities)
         self._check_spans(submission)
+        adapter = self._library.find(submission.adapter) if self._library else None
+        if submission.adapter and adapter is None:
+            raise InvalidSubmissionError("model", "is an adapter that is no longer loaded")
         task = submission.task
         if not isinstance(task, Generation) or task.grammar is None:
-            self._scheduler.add(submission)
+            self._scheduler.add(submission, adapter)
         elif self._matchers is None:
             raise InvalidSubmissionError("grammar", "needs a vocabulary with an end of sequence")
         else:
-            self._scheduler.hold(submission)
+            self._scheduler.hold(submission, adapter)
             self._matchers.start_compiling(submission.id, task)
+
+    def change_adapter(self, change: AdapterChange) -> None:
+        """A later report holds its ending. The engine must have been started for adapters."""
+        assert self._library is not None
+        self._library.begin(change)
 
     def supply(self, id: int, digest: str, pixels: Pixels) -> None:
         """Answer a report's request for pixels. An answer that is no longer wanted is dropped."""
@@ -100,10 +126,22 @@ class Engine:
         self._scheduler.cancel(id)
 
     def step(self) -> Report:
+        report = self._advance()
+        if not (self._library and (changes := list(self._library.finished()))):
+            return report
+        endings = [
+            Ending(id=id, outcome=Outcome.FAILED, fault=fault)
+            if fault
+            else Ending(id=id, outcome=Outcome.CHANGED)
+            for id, fault in changes
+        ]
+        return replace(report, endings=[*report.endings, *endings], adapters=self.adapters)
+
+    def _advance(self) -> Report:
         previous, self._in_flight = self._in_flight, None
         plan = self._scheduler.plan()
         if plan is None:
-            if previous is None and self.load.waiting_count:
+            if previous is None and self.busy:
                 time.sleep(_IDLE_SECONDS)
             return self._read(previous)
 

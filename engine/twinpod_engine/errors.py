@@ -5,6 +5,11 @@ class StartError(Exception):
     """The checkpoint, the options or the machine do not allow the engine to start."""
 
 
+def first_sentence(error: Exception) -> str:
+    """Of another library's message, which can go on for pages."""
+    return " ".join(str(error).split()).partition(". ")[0][:300] or type(error).__name__
+
+
 class InvalidSubmissionError(ValueError):
     """A submission is outside the engine's limits. `field` is spelt as in the public API."""
 

@@ -1,11 +1,12 @@
 """The settings that an engine starts with."""
 
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 Device = Literal["auto", "cuda", "cpu"]
 DType = Literal["auto", "float32", "float16", "bfloat16"]
-LoadFormat = Literal["auto", "safetensors", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "mistral", "pt", "tensorizer", "gguf", "dummy"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,6 +17,12 @@ class EngineOptions:
     # "auto" is the checkpoint's on a GPU, and float32 on a CPU.
     dtype: DType = "auto"
     load_format: LoadFormat = "auto"
+    # One of the model's files, by name or pattern; or an s3:// URL of a tensorizer file.
+    weights_file: str | None = None
+    encryption_keyfile: Path | None = None
+    hf_overrides: dict[str, Any] | None = None
+    # Modules or files that register architectures.
+    plugin: list[str] | None = None
     # The context length. Unset, it is the model's, lowered to what the KV cache holds.
     max_model_len: int | None = None
     # The most requests in a step: 512 on a GPU, 64 on a CPU.
@@ -37,3 +44,9 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     # Launch every kernel from Python, without CUDA graphs.
     enforce_eager: bool = False
+    # Each NAME=PATH.
+    lora_modules: list[str] | None = None
+    allow_lora_updates: bool = False
+    # The adapters on the device at once.
+    max_loras: int = 8
+    max_lora_rank: int = 64

@@ -1,6 +1,6 @@
 """What an engine says of itself and of its requests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -24,6 +24,7 @@ class Outcome(Enum):
     EMBEDDED = auto()
     CANCELLED = auto()
     FAILED = auto()
+    CHANGED = auto()
 
 
 class Logprobs(NamedTuple):
@@ -40,10 +41,10 @@ class Ending:
 
     id: int
     outcome: Outcome
-    cached_token_count: int
-    queue_seconds: float
-    prefill_seconds: float
-    decode_seconds: float
+    cached_token_count: int = 0
+    queue_seconds: float = 0
+    prefill_seconds: float = 0
+    decode_seconds: float = 0
     embedding: Sequence[float] = ()
     fault: tuple[str, str] = ("", "")  # if it failed: the submission's field, and the reason
 
@@ -68,3 +69,5 @@ class Report:
     logprobs: Sequence[tuple[int, Sequence[Logprobs]]] = ()
     # A submission's id, and the digest of an image whose pixels it waits for.
     pixel_requests: Sequence[tuple[int, str]] = ()
+    # Every adapter's digest by its name, if they have just changed.
+    adapters: Mapping[str, str] | None = None

@@ -4,26 +4,23 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from twinpod_engine import memory
 from twinpod_engine.engine import Engine
 from twinpod_engine.errors import StartError
-from twinpod_engine.layers.setup import ModelSetup
-from twinpod_engine.loading.safetensors import read_safetensors
+from twinpod_engine.loading.building import load_model
 from twinpod_engine.loading.settings import (
     Pooling,
-    read_config,
-    read_json,
-    read_pooling,
-    read_scoring,
 )
-from twinpod_engine.loading.weights import load_weights, randomize_weights, weights_digest
+from twinpod_engine.loading.weights import weights_digest
+from twinpod_engine.lora.library import Library
+from twinpod_engine.lora.reading import read_adapter
+from twinpod_engine.lora.residents import Residents
 from twinpod_engine.models.model import GenerativeModel, Model, Reranker
-from twinpod_engine.models.registry import model_class
 from twinpod_engine.models.vision_language import VisionLanguageModel
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.report import Capabilities
@@ -35,7 +32,7 @@ from twinpod_engine.running.vision import Vision
 from twinpod_engine.scheduling.pages import PagePool
 from twinpod_engine.scheduling.scheduler import Policy, Scheduler
 from twinpod_engine.submission import ImageIntake
-from twinpod_kernels.kernel_set import Kernels, pytorch_kernels, triton_kernels
+from twinpod_kernels.kernel_set import Kernels
 
 logger = logging.getLogger(__name__)
 
@@ -58,37 +55,6 @@ def start_engine(
         raise StartError(f"too little GPU memory: {'.'.join(str(error).split('.')[:5])}") from error
 
 
-def load_model(
-    folder: Path, options: EngineOptions, kernels: Kernels | None = None
-) -> tuple[Model, Pooling]:
-    settings = read_json(folder / "config.json")
-    architecture = model_class(settings.get("architectures") or ())
-    whole = read_config(architecture.translate(settings, lambda name: read_json(folder / name)))
-    config = whole.get_text_config()
-    if issubclass(architecture, Reranker):
-        pooling = read_scoring(folder, settings)
-    else:
-        pooling = read_pooling(folder, architecture.causal)
-    device = _choose_device(options)
-    trained_length = None if issubclass(architecture, GenerativeModel) else pooling.max_length
-    setup = ModelSetup(
-        config=config,
-        whole_config=whole,
-        kernels=kernels or (triton_kernels() if device.type == "cuda" else pytorch_kernels()),
-        dtype=_choose_dtype(options, config, device),
-        device=device,
-        context_length=_choose_context_length(options, config, trained_length),
-    )
-    outline = architecture(replace(setup, device=torch.device("meta")))
-    memory.check_weights_fit(sum(parameter.nbytes for parameter in outline.parameters()), device)
-    model = architecture(setup)
-    if options.load_format == "dummy":
-        randomize_weights(model)
-    else:
-        load_weights(model, read_safetensors(folder))
-    return model, pooling
-
-
 def _assemble(
     model: Model, pooling: Pooling, options: EngineOptions, intake: ImageIntake | None
 ) -> Engine:
@@ -99,6 +65,11 @@ def _assemble(
     vision = None
     if intake and isinstance(model, VisionLanguageModel):
         vision = Vision(model, intake, sequences)
+    residents = library = None
+    if policy.adapter_slots:
+        residents = Residents(model, policy.adapter_slots, options.max_lora_rank, policy.row_count)
+        read = partial(read_adapter, model=model, most_rank=options.max_lora_rank)
+        library = Library(read, _adapter_folders(options))
     # The largest step and the ladder's sizes between them reach every kernel.
     largest = StepSize(tokens=policy.token_budget, outputs=policy.token_budget, tiles=1, splits=0)
     ladder = step_sizes(model.head_shape, policy.row_count, policy.token_budget)
@@ -106,7 +77,7 @@ def _assemble(
         ladder = [replace(size, tiles=1, splits=0) for size in ladder]
 
     def rehearse(sizes: Sequence[StepSize]) -> None:
-        runner = Runner(model, pooling, sequences, 0, vision)
+        runner = Runner(model, pooling, sequences, 0, vision, residents)
         for size in sizes:
             runner.rehearse(size)
 
@@ -118,7 +89,7 @@ def _assemble(
         with setup.kernels.compiling():
             rehearse([largest, *ladder])
     pool, context_length = _size_cache(model, options, policy, page_size, largest_step)
-    runner = Runner(model, pooling, sequences, pool.page_count, vision)
+    runner = Runner(model, pooling, sequences, pool.page_count, vision, residents)
     if on_gpu:  # Run every kernel once, so that none compiles or loads while serving.
         runner.rehearse(largest)
         if model.causal and not options.enforce_eager:
@@ -134,7 +105,9 @@ def _assemble(
         reranks=isinstance(model, Reranker),
         sees=vision is not None,
     )
-    return Engine(Scheduler(policy, pool), runner, capabilities, weights_digest(model), vision)
+    return Engine(
+        Scheduler(policy, pool), runner, capabilities, weights_digest(model), vision, library
+    )
 
 
 def _size_cache(
@@ -160,32 +133,6 @@ def _size_cache(
     return pool, context_length
 
 
-def _choose_device(options: EngineOptions) -> torch.device:
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise StartError("--device is cuda, but PyTorch finds no GPU")
-    if torch.cuda.get_device_capability() < (8, 0):
-        name = torch.cuda.get_device_name()
-        raise StartError(f"the kernels need an Ampere GPU or newer, not {name}; use --device cpu")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def _choose_dtype(options: EngineOptions, config: Any, device: torch.device) -> torch.dtype:
-    automatic = (device.type == "cuda" and config.dtype) or torch.float32
-    dtype: torch.dtype = automatic if options.dtype == "auto" else getattr(torch, options.dtype)
-    return dtype
-
-
-def _choose_context_length(options: EngineOptions, config: Any, trained_length: int | None) -> int:
-    longest: int = config.max_position_embeddings
-    if (options.max_model_len or 0) > longest:
-        raise StartError(
-            f"--max-model-len is {options.max_model_len}, but the model has {longest} positions"
-        )
-    return options.max_model_len or min(longest, trained_length or longest)
-
-
 def _choose_policy(model: Model, pooling: Pooling, options: EngineOptions) -> Policy:
     on_gpu = model.setup.device.type == "cuda"
     budget = options.max_num_batched_tokens or (8192 if on_gpu else 512)
@@ -197,4 +144,17 @@ def _choose_policy(model: Model, pooling: Pooling, options: EngineOptions) -> Po
         causal=model.causal,
         pools_every_token=pooling.mode != "lasttoken",
         image_cache_tokens=max(options.image_cache_tokens, model.setup.context_length),
+        adapter_slots=options.max_loras
+        if options.lora_modules or options.allow_lora_updates
+        else 0,
     )
+
+
+def _adapter_folders(options: EngineOptions) -> dict[str, Path]:
+    folders = {}
+    for entry in options.lora_modules or ():
+        name, _, path = entry.partition("=")
+        if not (name and path) or name in folders:
+            raise StartError(f"--lora-modules is {entry!r}; it must be NAME=PATH, with a new name")
+        folders[name] = Path(path).expanduser()
+    return folders

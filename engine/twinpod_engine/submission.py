@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -98,3 +98,19 @@ class Submission:
     task: Generation | Embedding
     cache_salt: str = ""
     images: Sequence[ImageSpan] = ()
+    adapter: str = ""  # its digest
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Adapter:
+    digest: str
+    weights: Mapping[str, tuple[Any, Any]]  # by projection: its two matrices, as host tensors
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AdapterChange:
+    """Load an adapter under a name, or with no path, unload it. It ends as a submission does."""
+
+    id: int
+    name: str
+    path: str

@@ -11,13 +11,16 @@ from torch import Tensor
 from twinpod_kernels.batch import Batch
 
 
-def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> Tensor:
+def attend_to_cache(
+    queries: Tensor, cache: Tensor, batch: Batch, window: int | None, alibi: bool = False
+) -> Tensor:
     """Each token attends to its request's cached tokens, up to itself and `window` at most.
 
     `queries` is [tokens, heads, head_size], as is the result, and `cache` is
     [2, kv_heads, slots, head_size]. The cache holds this step's keys and values already.
+    With `alibi`, a key's distance times the head's slope comes off its score, before the scaling.
     """
-    blocks = _blocks(batch, window, cache.shape, queries.dtype)
+    blocks = _blocks(batch, window, cache.shape, queries.dtype, queries.shape[1] * alibi)
     if len(blocks) == 1:
         return blocks[0].attend(queries, cache)
     out = queries.new_empty(queries.shape)
@@ -45,14 +48,16 @@ class _Block:
 
     tokens: Tensor  # [requests * queries]
     lines: Tensor  # [2 * requests * kv_heads * keys] in the cache, seen as [lines, head_size]
-    mask: Tensor  # [requests, 1, queries, keys] added to the scores
+    mask: Tensor  # [requests, 1 or heads, queries, keys] added to the scores
 
     def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
-        requests, _, count, length = self.mask.shape
+        requests, masks, count, length = self.mask.shape
         _, kv_heads, _, head_size = cache.shape
         gathered = cache.view(-1, head_size).index_select(0, self.lines)
         keys, values = gathered.view(2, requests, kv_heads, length, head_size).unbind()
-        if count == 1:  # The heads that share keys pass for several queries, and read them once.
+        if (
+            count == masks == 1
+        ):  # The heads that share keys pass for several queries, and read them once.
             grouped = queries.view(requests, kv_heads, -1, head_size)
             out = F.scaled_dot_product_attention(grouped, keys, values, self.mask)
         else:
@@ -71,7 +76,7 @@ def _requests(batch: Batch) -> list[range]:
 
 @lru_cache(maxsize=2)  # every layer of a step asks the same
 def _blocks(
-    batch: Batch, window: int | None, cache_shape: torch.Size, dtype: torch.dtype
+    batch: Batch, window: int | None, cache_shape: torch.Size, dtype: torch.dtype, alibi_heads: int
 ) -> list[_Block]:
     """Group requests by query count and by context length, so that padding at most doubles it."""
     positions = batch.positions.tolist()
@@ -79,11 +84,16 @@ def _blocks(
     for tokens in _requests(batch):
         alike[len(tokens), max(positions[tokens[-1]], 63).bit_length()].append(tokens)
     groups = (torch.tensor(group, device=batch.rows.device) for group in alike.values())
-    return [_block(tokens, batch, window, cache_shape, dtype) for tokens in groups]
+    return [_block(tokens, batch, window, cache_shape, dtype, alibi_heads) for tokens in groups]
 
 
 def _block(
-    tokens: Tensor, batch: Batch, window: int | None, cache_shape: torch.Size, dtype: torch.dtype
+    tokens: Tensor,
+    batch: Batch,
+    window: int | None,
+    cache_shape: torch.Size,
+    dtype: torch.dtype,
+    alibi_heads: int,
 ) -> _Block:
     positions = batch.positions[tokens]
     reach = window or int(positions.max()) + 1
@@ -96,5 +106,16 @@ def _block(
     slots = pages * batch.page_size + keys % batch.page_size
     _, kv_heads, slot_count, _ = cache_shape
     starts = torch.arange(2 * kv_heads, device=tokens.device).view(2, 1, -1, 1) * slot_count
-    mask = torch.where((distance >= 0) & (distance < reach), 0, -torch.inf).to(dtype)
-    return _Block(tokens.flatten(), (starts + slots[:, None]).flatten(), mask)
+    mask = torch.where((distance >= 0) & (distance < reach), 0, -torch.inf)
+    if alibi_heads:
+        mask = (
+            mask - distance * _slopes(alibi_heads).to(mask)[:, None, None] / cache_shape[3] ** 0.5
+        )
+    return _Block(tokens.flatten(), (starts + slots[:, None]).flatten(), mask.to(dtype))
+
+
+def _slopes(heads: int) -> Tensor:
+    """They fall from head to head. Past a power of two, further heads get those in between."""
+    whole = 1 << heads.bit_length() - 1
+    steps = torch.cat((torch.arange(whole) + 1, torch.arange(heads - whole) + 0.5))
+    return torch.exp2(-8 / whole * steps)

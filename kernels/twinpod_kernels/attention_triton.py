@@ -51,21 +51,30 @@ class Operands(NamedTuple):
     WIDTH: tl.constexpr  # the head size, padded for `tl.dot`
 
 
-def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> Tensor:
+def attend_to_cache(
+    queries: Tensor, cache: Tensor, batch: Batch, window: int | None, alibi: bool = False
+) -> Tensor:
     keys, values = cache
-    return _attend(queries, keys, values, batch, batch.page_size, window or 0)
+    return _attend(queries, keys, values, batch, batch.page_size, window or 0, alibi)
 
 
 def attend_both_ways(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    return _attend(queries, keys.transpose(0, 1), values.transpose(0, 1), batch, 0, 0)
+    return _attend(queries, keys.transpose(0, 1), values.transpose(0, 1), batch, 0, 0, False)
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, page_size: int, window: int
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    page_size: int,
+    window: int,
+    alibi: bool,
 ) -> Tensor:
     _, heads, head_size = queries.shape
     shape = HeadShape(heads, len(keys), head_size, queries.element_size())
     width = max(triton.next_power_of_2(head_size), 16)
+    alibi_heads = 1 << heads.bit_length() - 1 if alibi else 0
     tile_count, split_count = len(batch.tiles), len(batch.splits)
     out = queries.new_empty(queries.shape)
     partials = out.new_empty(shape.partial_count(split_count), heads, width + 4, dtype=torch.float)
@@ -77,7 +86,7 @@ def _attend(
     )
 
     def run(kernel: triton.JITFunction, items: Tensor, pipeline: Pipeline, *more: object) -> None:
-        sizes = head_size, keys.stride(1), page_size, window, pipeline.block
+        sizes = head_size, keys.stride(1), page_size, window, pipeline.block, alibi_heads
         launch(
             kernel,
             (shape.kv_heads, len(items)),
@@ -134,9 +143,11 @@ def _attend_tiles(
         start = tl.maximum(start, tl.min(last_visible) + 1 - layout.WINDOW)
     else:
         middle = start + (seen_by_all - start) // layout.BLOCK * layout.BLOCK
-        state = attend_range(state, queries, last_visible, source, start, middle, layout, False)
+        state = attend_range(
+            state, queries, heads, last_visible, source, start, middle, layout, False
+        )
         start = middle
-    state = attend_range(state, queries, last_visible, source, start, end, layout, True)
+    state = attend_range(state, queries, heads, last_visible, source, start, end, layout, True)
 
     first_partial, partial_stride = tl.load(tile + 4), tl.load(tile + 5)
     if partial_stride == 0:
@@ -188,7 +199,7 @@ def _attend_splits(
     queries = _load_queries(operands, layout, tokens, heads)
     last_visible = tl.full((ROWS,), position, tl.int32)
     state = empty_state(queries)
-    state = attend_range(state, queries, last_visible, source, start, end, layout, True)
+    state = attend_range(state, queries, heads, last_visible, source, start, end, layout, True)
     if part == 0:
         for index in range(first_shared, first_shared + shared_parts):
             state = merge_partial(state, operands.partials, index * operands.HEADS + heads, live)

@@ -19,6 +19,7 @@ class Batch:
     page_table: Tensor  # [rows, pages]
     page_size: int
     second_segments: Tensor | None = None  # [rows] where a pair's second text begins
+    adapters: Tensor | None = None  # [tokens] each token's adapter slot, or -1; None if all are
     rope_axes: Tensor | None = None  # [tokens, 3] each token's time, row and column
     # In place of the model's rope: a table, and this batch with positions that index it.
     own_rope: tuple[Tensor, "Batch"] | None = None

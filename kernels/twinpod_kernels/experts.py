@@ -13,6 +13,7 @@ class Experts:
     gate_up: Tensor  # [experts, 2 * inner, width]
     down: Tensor  # [experts, width, inner]
     per_token: int
+    renormalizes: bool = True  # or else the softmax is over all experts, chosen or not
 
 
 def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> None:
@@ -23,7 +24,8 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> 
     best, chosen = (
         ranked[:, : experts.per_token] for ranked in logits.sort(descending=True, stable=True)
     )
-    shares = best.float().softmax(1).to(x.dtype)
+    rivals = (best if experts.renormalizes else logits).float()
+    shares = (best - rivals.logsumexp(1, keepdim=True)).exp().to(x.dtype)
     for expert in chosen.unique().tolist():
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
         gated = linear(x[tokens], Weights(experts.gate_up[expert]), None, Gate())

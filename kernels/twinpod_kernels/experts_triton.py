@@ -25,7 +25,7 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> 
     counts = _visit_counts(expert_count, x.device)
     lists = counts.new_empty(tokens, expert_count)  # a column for each expert
     shares = x.new_empty(tokens, experts.per_token, dtype=torch.float32)
-    routing = experts.per_token, expert_count, len(counts)
+    routing = experts.per_token, expert_count, len(counts), experts.renormalizes
     launch(_route, (tokens,), logits, counts, lists, shares, *routing, num_warps=1)
 
     def multiply(rows: Tensor, matrices: Tensor, epilogue: Gate | None) -> Tensor:
@@ -68,6 +68,7 @@ def _route(
     PER_TOKEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    RENORMALIZES: tl.constexpr,
 ) -> None:
     """One program picks one token's experts, and joins their lists."""
     token, experts = tl.program_id(0), tl.arange(0, BLOCK)
@@ -81,7 +82,9 @@ def _route(
         ranks = tl.where(experts == best, rank, ranks)
 
     chosen, visits = ranks < PER_TOKEN, token * PER_TOKEN + ranks
-    weights = tl.where(chosen, tl.exp(scores - tl.max(scores)), 0.0)
+    weights = tl.exp(scores - tl.max(scores))
+    if RENORMALIZES:
+        weights = tl.where(chosen, weights, 0.0)
     tl.store(shares + visits, weights / tl.sum(weights), chosen)
     places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
     tl.store(lists + places * EXPERTS + experts, visits, chosen)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from twinpod_kernels import attention, experts, linear, norm, sampling
+from twinpod_kernels import attention, experts, linear, lora, norm, sampling
 from twinpod_kernels.batch import Batch
 from twinpod_kernels.epilogue import Epilogue
 
@@ -17,7 +17,9 @@ class Kernels:
 
     normalize: Callable[[Tensor, norm.Norm, Tensor | None], Tensor]
     linear: Callable[[Tensor, linear.Weights, norm.Norm | None, Epilogue | None], Tensor]
-    attend_to_cache: Callable[[Tensor, Tensor, Batch, int | None], Tensor]
+    finish: Callable[[Epilogue, Tensor], Tensor]  # an epilogue alone, on a contiguous product
+    add_low_rank: Callable[[Tensor, Tensor, lora.LowRank, Tensor], None]
+    attend_to_cache: Callable[[Tensor, Tensor, Batch, int | None, bool], Tensor]
     attend_both_ways: Callable[[Tensor, Tensor, Tensor, Batch], Tensor]
     mix_experts: Callable[[Tensor, Tensor, experts.Experts, Tensor], None]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -29,6 +31,8 @@ def pytorch_kernels() -> Kernels:
     return Kernels(
         normalize=norm.normalize,
         linear=linear.linear,
+        finish=lambda epilogue, product: epilogue(product),
+        add_low_rank=lora.add_low_rank,
         attend_to_cache=attention.attend_to_cache,
         attend_both_ways=attention.attend_both_ways,
         mix_experts=experts.mix_experts,
@@ -41,9 +45,11 @@ def triton_kernels() -> Kernels:
     # Imported here, so that a machine without triton can run the PyTorch forms.
     from twinpod_kernels import (
         attention_triton,
+        epilogue_triton,
         experts_triton,
         launch_triton,
         linear_triton,
+        lora_triton,
         norm_triton,
         sampling_triton,
     )
@@ -51,6 +57,8 @@ def triton_kernels() -> Kernels:
     return Kernels(
         normalize=norm_triton.normalize,
         linear=linear_triton.linear,
+        finish=epilogue_triton.apply,
+        add_low_rank=lora_triton.add_low_rank,
         attend_to_cache=attention_triton.attend_to_cache,
         attend_both_ways=attention_triton.attend_both_ways,
         mix_experts=experts_triton.mix_experts,

@@ -27,6 +27,7 @@ class KeyLayout(NamedTuple):
     PAGE_SIZE: tl.constexpr  # 0 when a key's slot is its position
     WINDOW: tl.constexpr  # 0 for none
     BLOCK: tl.constexpr
+    ALIBI_HEADS: tl.constexpr  # the largest power of two within the heads' count; 0 for no ALiBi
 
 
 @triton.jit
@@ -52,6 +53,7 @@ def find_slots(
 def attend_range(
     state: tl.tuple,
     queries: tl.tensor,
+    heads: tl.tensor,
     last_visible: tl.tensor,
     source: KeySource,
     start: tl.tensor,
@@ -78,6 +80,12 @@ def attend_range(
         values = tl.load(source.value_head + offsets, dims < layout.HEAD_SIZE, 0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if layout.ALIBI_HEADS:
+            steps = tl.where(
+                heads < layout.ALIBI_HEADS, heads + 1.0, heads + 0.5 - layout.ALIBI_HEADS
+            )
+            slopes = tl.exp2(-8.0 / layout.ALIBI_HEADS * steps)
+            scores -= slopes[:, None] * (last_visible[:, None] - positions[None, :])
         if MASKED:
             distance = last_visible[:, None] - positions[None, :]
             visible = (distance >= 0) & (positions[None, :] < end)

@@ -13,6 +13,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from twinpod import shorthand
 from twinpod.shorthand import PromptLike
 from twinpod.transport import DEFAULT_ADDRESS, channel_options
+from twinpod.v1.adapter_pb2 import LoadAdapterRequest, UnloadAdapterRequest
+from twinpod.v1.adapter_pb2_grpc import AdapterServiceStub
 from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from twinpod.v1.embed_pb2_grpc import EmbedServiceStub
 from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
@@ -86,6 +88,18 @@ class AsyncClient:
     ) -> ListModelsResponse:
         stub = ModelServiceStub(self._channels[0])
         return await stub.ListModels(ListModelsRequest(**fields), timeout=timeout)
+
+    async def load_adapter(
+        self, name: str, path: str, *, timeout: float | None = None, **fields: Any
+    ) -> None:
+        request = LoadAdapterRequest(name=name, path=path, **fields)
+        await AdapterServiceStub(self._channels[0]).LoadAdapter(request, timeout=timeout)
+
+    async def unload_adapter(
+        self, name: str, *, timeout: float | None = None, **fields: Any
+    ) -> None:
+        request = UnloadAdapterRequest(name=name, **fields)
+        await AdapterServiceStub(self._channels[0]).UnloadAdapter(request, timeout=timeout)
 
     async def wait_until_ready(self, *, timeout: float | None = None) -> None:
         """Wait until each connection has found the server SERVING. It need not have started yet."""

@@ -13,6 +13,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from twinpod import shorthand
 from twinpod.shorthand import PromptLike
 from twinpod.transport import DEFAULT_ADDRESS, channel_options
+from twinpod.v1.adapter_pb2 import LoadAdapterRequest, UnloadAdapterRequest
+from twinpod.v1.adapter_pb2_grpc import AdapterServiceStub
 from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from twinpod.v1.embed_pb2_grpc import EmbedServiceStub
 from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
@@ -90,6 +92,16 @@ class Client:
     def list_models(self, *, timeout: float | None = None, **fields: Any) -> ListModelsResponse:
         stub = ModelServiceStub(self._channels[0])
         return stub.ListModels(ListModelsRequest(**fields), timeout=timeout)
+
+    def load_adapter(
+        self, name: str, path: str, *, timeout: float | None = None, **fields: Any
+    ) -> None:
+        request = LoadAdapterRequest(name=name, path=path, **fields)
+        AdapterServiceStub(self._channels[0]).LoadAdapter(request, timeout=timeout)
+
+    def unload_adapter(self, name: str, *, timeout: float | None = None, **fields: Any) -> None:
+        request = UnloadAdapterRequest(name=name, **fields)
+        AdapterServiceStub(self._channels[0]).UnloadAdapter(request, timeout=timeout)
 
     def wait_until_ready(self, *, timeout: float | None = None) -> None:
         """Wait until each connection has found the server SERVING. It need not have started yet."""

@@ -12,6 +12,7 @@ from huggingface_hub.errors import (  # type: ignore[attr-defined]
     HFValidationError,
     HTTPError,  # the root of the errors of whichever HTTP client this release uses
     LocalEntryNotFoundError,
+    RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -21,21 +22,27 @@ from twinpod_services.errors import FatalError
 Selection = Callable[[list[str]], Iterable[str]]
 
 
-def find_model(model: str, select: Selection, download_dir: Path | None) -> Path:
+def find_model(
+    model: str, select: Selection, download_dir: Path | None, revision: str | None
+) -> Path:
     """A folder is used as it is. A cached model needs no network."""
     try:
         if (folder := Path(model).expanduser()).is_dir():
             return folder.resolve()
-        return _download(model, select, download_dir)
+        return _download(model, select, download_dir, revision)
     except (HFValidationError, HTTPError, OSError) as error:
         raise FatalError(_explain(model, error)) from error
 
 
-def _download(model: str, select: Selection, download_dir: Path | None) -> Path:
+def _download(
+    model: str, select: Selection, download_dir: Path | None, revision: str | None
+) -> Path:
     # Fetching any one file settles the revision, from the cache if need be, and caches its listing.
     with disable_progress_bars():
         folder = Path(
-            snapshot_download(model, allow_patterns="config.json", cache_dir=download_dir)
+            snapshot_download(
+                model, revision=revision, allow_patterns="config.json", cache_dir=download_dir
+            )
         )
     try:
         listing = get_cached_repo_tree(model, revision=folder.name, cache_dir=download_dir)
@@ -58,6 +65,8 @@ def _explain(model: str, error: BaseException) -> str:
             f"{model} is gated: ask for access at https://huggingface.co/{model}, "
             "then set HF_TOKEN or run `hf auth login`"
         )
+    if isinstance(answer, RevisionNotFoundError):
+        return f"{model} has no such --revision"
     if isinstance(error, HFValidationError):
         return f"{model} is neither a folder nor a Hub name such as organization/model"
     if isinstance(answer, HfHubHTTPError) and answer.response.status_code in (401, 403, 404):

@@ -1,6 +1,6 @@
 """The engine's plain data as the link's messages, and back. Both pods use this one spelling."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from datetime import timedelta
 from typing import Any
@@ -31,6 +31,7 @@ class Welcome:
     bundle_digests: dict[str, str]
     checkpoint_digest: str
     capabilities: Capabilities
+    adapters: Mapping[str, str]
 
 
 def write_welcome(welcome: Welcome) -> engine_pb2.Welcome:
@@ -45,6 +46,7 @@ def write_welcome(welcome: Welcome) -> engine_pb2.Welcome:
         generates=welcome.capabilities.generates,
         reranks=welcome.capabilities.reranks,
         sees=welcome.capabilities.sees,
+        adapters=engine_pb2.Adapters(digests=welcome.adapters),
     )
 
 
@@ -53,6 +55,7 @@ def read_welcome(message: engine_pb2.Welcome) -> Welcome:
         model=message.model,
         bundle_digests=dict(message.bundle_digests),
         checkpoint_digest=message.checkpoint_digest,
+        adapters=dict(message.adapters.digests),
         capabilities=Capabilities(
             context_length=message.context_length,
             vocabulary_size=message.vocabulary_size,
@@ -70,6 +73,7 @@ def write_submission(submission: Submission) -> engine_pb2.Submission:
         prompt_ids=submission.prompt,
         cache_salt=submission.cache_salt,
         images=map(write_span, submission.images),
+        adapter=submission.adapter,
     )
     match submission.task:
         case Generation() as task:
@@ -109,9 +113,16 @@ def read_submission(message: engine_pb2.Submission, id: int) -> Submission:
         task = Embedding(**present(message.embedding, "dimensions", "normalize", "second_segment"))
     else:
         raise invalid("task", "is required")
-    images = [ImageSpan(s.start, s.length, s.digest, s.rows, s.columns) for s in message.images]
+    images = tuple(
+        ImageSpan(s.start, s.length, s.digest, s.rows, s.columns) for s in message.images
+    )
     return Submission(
-        id=id, prompt=message.prompt_ids[:], task=task, cache_salt=message.cache_salt, images=images
+        id=id,
+        prompt=message.prompt_ids[:],
+        task=task,
+        cache_salt=message.cache_salt,
+        images=images,
+        adapter=message.adapter,
     )
 
 
@@ -183,7 +194,7 @@ def write_ending(ending: Ending, id: int) -> engine_pb2.Ending:
     )
     if ending.outcome is Outcome.EMBEDDED:
         message.embedding.values.extend(ending.embedding)
-    elif ending.outcome is not Outcome.CANCELLED:
+    elif ending.outcome in _FINISH_REASONS:
         message.finish_reason = _FINISH_REASONS[ending.outcome]
     return message
 

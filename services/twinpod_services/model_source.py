@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from twinpod_services.errors import FatalError
 from twinpod_tokenizers.bundle import Bundle, TokenizerMode
 
 
@@ -15,8 +17,16 @@ class ModelSource:
     tokenizer_mode: TokenizerMode
     chat_template: str | None
     image_overrides: Mapping[str, Any] | None = None
+    gguf_file: Path | None = None  # where the tokenizer is, if not in the folder's own files
 
     def read_bundle(self) -> Bundle:
+        if self.gguf_file is not None:
+            if find_spec("gguf") is None:
+                raise FatalError("this format needs gguf: pip install 'twinpod[gguf]'")
+            from twinpod_tokenizers.gguf_files import read_gguf_tokenizer
+
+            bundle = Bundle(read_gguf_tokenizer(self.gguf_file))
+            return bundle.with_flags(self.chat_template, self.image_overrides)
         return Bundle.from_folder(
             self.folder, self.tokenizer_mode, self.chat_template, self.image_overrides
         )

@@ -31,9 +31,9 @@ def random_tokens(length, seed=0):
     return random.Random(f"{length},{seed}").choices(range(3, 320), k=length)
 
 
-def generation(prompt, max_tokens, sampling=GREEDY, salt="", **settings):
+def generation(prompt, max_tokens, sampling=GREEDY, salt="", adapter="", **settings):
     task = Generation(max_tokens=max_tokens, sampling=sampling, **settings)
-    return Submission(id=next(_ids), prompt=prompt, task=task, cache_salt=salt)
+    return Submission(id=next(_ids), prompt=prompt, task=task, cache_salt=salt, adapter=adapter)
 
 
 def embedding(prompt, salt="", **settings):

@@ -53,3 +53,12 @@ def final_states(model, prompt):
 def assert_vector(reply, expected):
     """To the rounding of float32."""
     torch.testing.assert_close(torch.tensor(reply.ending.embedding), expected, atol=2e-5, rtol=1e-5)
+
+
+def assert_logprobs(model, reply, tolerance=1e-4):
+    """For a reply that asked for the logprobs of its prompt and its own."""
+    ids = torch.tensor([[*reply.submission.prompt, *reply.tokens]])
+    with torch.no_grad():
+        expected = model(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+    ours = torch.tensor([entry.own for entry in reply.logprobs])
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=0)

@@ -1,6 +1,10 @@
 """Which of a repository's files are fetched for an engine."""
 
-from twinpod_engine.checkpoint_files import checkpoint_file_names
+import pytest
+
+from twinpod_engine.checkpoint_files import checkpoint_file_names, choose_weight_files
+from twinpod_engine.errors import StartError
+from twinpod_engine.options import EngineOptions
 
 SETTINGS = ["1_Pooling/config.json", "config.json", "modules.json"]
 SHARDED = [
@@ -12,13 +16,31 @@ OTHERS = ["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "
 
 
 def test_of_two_layouts_only_that_of_transformers_is_taken():
-    assert checkpoint_file_names(OTHERS + SHARDED + SETTINGS, "auto") == SETTINGS + SHARDED
+    assert checkpoint_file_names(OTHERS + SHARDED + SETTINGS, EngineOptions()) == SETTINGS + SHARDED
 
 
 def test_a_whole_file_makes_the_shards_needless():
     names = [*SHARDED, "model.safetensors", *SETTINGS]
-    assert checkpoint_file_names(names, "auto") == [*SETTINGS, "model.safetensors"]
+    assert checkpoint_file_names(names, EngineOptions()) == [*SETTINGS, "model.safetensors"]
 
 
 def test_dummy_weights_need_only_the_settings():
-    assert checkpoint_file_names(OTHERS + SHARDED + SETTINGS, "dummy") == SETTINGS
+    assert (
+        checkpoint_file_names(OTHERS + SHARDED + SETTINGS, EngineOptions(load_format="dummy"))
+        == SETTINGS
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ({}, "consolidated.safetensors"),
+        ({"load_format": "pt"}, "pytorch_model.bin"),
+        ({"weights_file": "*Q8_0*"}, "a-Q8_0.gguf"),
+    ],
+)
+def test_the_format_or_the_file_can_be_named(options, chosen):
+    names = [*OTHERS, "a-Q8_0.gguf", "a-F16.gguf"]
+    assert choose_weight_files(names, EngineOptions(**options)).names == [chosen]
+    with pytest.raises(StartError, match=r"one of a-F16\.gguf, a-Q8_0\.gguf with --weights-file"):
+        choose_weight_files(names, EngineOptions(load_format="gguf"))

@@ -17,6 +17,7 @@ from twinpod_kernels.epilogue import Gate, Residual, RopeAndCache
 from twinpod_kernels.experts import Experts
 from twinpod_kernels.kernel_set import triton_kernels
 from twinpod_kernels.linear import Weights
+from twinpod_kernels.lora import LowRank
 from twinpod_kernels.norm import Norm
 
 
@@ -43,7 +44,11 @@ def launch_everything(kernels, dtype):
         batch, slot_count = make_batch(bench, shape, [(1, 600), (40, 40)], 1, padding=tokens)
         x, cache = empty(tokens, 4096), empty(2, 8, slot_count, 128)
         rope = RopeAndCache(torch.empty(600, 128), cache, batch)
-        kernels.attend_to_cache(empty(41, 32, 128), cache, batch, None)
+        kernels.attend_to_cache(empty(41, 32, 128), cache, batch, None, tokens == 1)
+        if tokens in (32, 300):
+            ranks, bounds = bench.ints([[16] * 3] * 8), bench.ints([0, 4096, 5120, 6144])
+            update = LowRank(empty(8, 3, 64, 4096), empty(8, 6144, 64), ranks, bounds, 4096)
+            kernels.add_low_rank(empty(tokens, 6144), x, update, bench.ints([0] * tokens))
         if tokens <= 64:
             kernels.linear(empty(tokens, 14336), Weights(empty(4096, 14336)), None, Residual(x))
         kernels.linear(x, Weights(empty(6144, 4096)), norm, rope)

@@ -10,16 +10,18 @@ from twinpod_kernels.attention_work import HeadShape, divide_attention
 
 @pytest.fixture
 def check(bench, triton_kernels):
-    def check(requests, decode_count=0, shared=(), heads=(4, 2, 32), window=None, padding=2):
+    def check(
+        requests, decode_count=0, shared=(), heads=(4, 2, 32), window=None, padding=2, alibi=False
+    ):
         shape = HeadShape(*heads, bench.dtype.itemsize)
         batch, slot_count = make_batch(bench, shape, requests, decode_count, shared, padding)
         cache = bench.random(2, shape.kv_heads, slot_count, shape.head_size)
         cache[:, :, unwritten_slots(batch, requests, slot_count)] = torch.nan
         queries = bench.random(len(batch.rows), shape.heads, shape.head_size, scale=2)
 
-        expected = attend_to_cache(queries.float(), cache.float(), batch, window)
+        expected = attend_to_cache(queries.float(), cache.float(), batch, window, alibi)
         for _ in range(2):  # the first run must leave the counters at zero
-            got = triton_kernels.attend_to_cache(queries, cache, batch, window)
+            got = triton_kernels.attend_to_cache(queries, cache, batch, window, alibi)
             bench.assert_close(got, expected)
         return batch
 
@@ -52,6 +54,10 @@ def test_several_groups_read_their_shared_prefixes_once(check, window):
     requests = [*first, *second, (1, 90), (20, 100)]
     batch = check(requests, 75, shared=[(0, 4, 608), (4, 70, 48)], window=window)
     assert set(batch.splits[:-2, 3].tolist()) == {0, 48, 608}  # the splits start past them
+
+
+def test_alibi_favours_near_keys_in_tiles_splits_and_shared_prefixes(check):
+    check([(1, 330), (1, 700), (40, 90)], 2, [(0, 2, 320)], heads=(6, 3, 16), alibi=True)
 
 
 def test_every_pipeline_gives_the_same_result(bench, check):

@@ -24,6 +24,11 @@ def test_every_kernel_fits_the_card_and_only_hopper_chains_launches(card, dtype)
         line.split() for line in subprocess.check_output(command, env=environment).splitlines()
     ]
 
-    assert {name for name, _, _ in kernels} >= {b"_attend_tiles", b"_fused_product", b"_multiply"}
+    assert {name for name, _, _ in kernels} >= {
+        b"_attend_tiles",
+        b"_fused_product",
+        b"_multiply",
+        b"_expand",
+    }
     assert [name for name, used, _ in kernels if int(used) > shared_bytes] == []
     assert {int(chained) for _, _, chained in kernels} == {architecture >= 90}

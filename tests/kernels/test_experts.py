@@ -8,20 +8,22 @@ from twinpod_kernels.experts import Experts, mix_experts
 
 @pytest.fixture
 def check(bench, triton_kernels):
-    def check(logits, per_token, width=80, inner=112, padding=0):
+    def check(logits, per_token, width=80, inner=112, padding=0, renormalizes=True):
         tokens, count = logits.shape
         gate_up = bench.random(count, 2 * inner, width, scale=width**-0.5)
         down = bench.random(count, width, inner, scale=inner**-0.5)
         x, stream = bench.random(tokens, width), bench.random(tokens, width, scale=0.1)
         expected = stream.to(torch.float32, copy=True)
-        exact = Experts(gate_up.float(), down.float(), per_token)
+        exact = Experts(gate_up.float(), down.float(), per_token, renormalizes)
         mix_experts(x.float(), logits.float(), exact, expected)
 
         real = tokens - padding
         x[real:], logits[real:] = torch.nan, torch.nan
         for _ in range(2):  # the first run must leave the counts at zero
             got = stream.clone()
-            triton_kernels.mix_experts(x, logits, Experts(gate_up, down, per_token), got)
+            triton_kernels.mix_experts(
+                x, logits, Experts(gate_up, down, per_token, renormalizes), got
+            )
             bench.assert_close(got[:real], expected[:real])
 
     return check
@@ -33,6 +35,10 @@ def test_each_token_gets_the_weighted_sum_of_its_best_experts(
     bench, check, tokens, count, per_token
 ):
     check(bench.random(tokens, count), per_token)
+
+
+def test_shares_can_be_of_a_softmax_over_all_experts(bench, check):
+    check(bench.random(3, 5), per_token=2, renormalizes=False)
 
 
 def test_all_tokens_can_tie_for_the_same_experts(bench, check):

@@ -45,6 +45,7 @@ class ScriptedEngine:
         self.capabilities = Capabilities(**usual | given)
         self.most_requests = most_requests
         self.step_seconds = step_seconds
+        self.adapters = {}
         self.running = {}
         self.endings = []
 

@@ -119,7 +119,13 @@ def test_list_models_gives_the_engines_name_and_limits(echo):
 
 
 def test_reflection_describes_the_services_of_both_pods(echo_pod, echo_engine):
-    public = {"GenerateService", "EmbedService", "TokenizeService", "ModelService"}
+    public = {
+        "GenerateService",
+        "EmbedService",
+        "TokenizeService",
+        "ModelService",
+        "AdapterService",
+    }
     for pod, expected in [(echo_pod, public), (echo_engine, {"EngineService"})]:
         with grpc.insecure_channel(pod.address) as channel:
             database = ProtoReflectionDescriptorDatabase(channel)

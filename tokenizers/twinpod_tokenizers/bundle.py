@@ -14,6 +14,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from twinpod_tokenizers.errors import BundleError
+from twinpod_tokenizers.named_encodings import fetch_named_encoding
 
 TokenizerMode = Literal["auto", "mistral", "hf"]
 
@@ -76,11 +77,19 @@ class Bundle:
         except OSError as error:
             raise BundleError(f"cannot read {error.filename}: {error.strerror}") from error
 
-        if files.keys() <= set(_MODEL_SETTINGS):
+        if files.keys() <= {*_MODEL_SETTINGS, *_HUGGINGFACE_SETTINGS}:
+            files |= fetch_named_encoding(cls(files).settings("tokenizer_config.json"))
+        if files.keys() <= {*_MODEL_SETTINGS, *_HUGGINGFACE_SETTINGS}:
             raise BundleError(f"{folder} has no tokenizer: expected {_expected_files(mode)}")
         if mode == "mistral" and _SENTENCEPIECE_FILE in files:
             # mistral_common reads an unversioned file as version 1. The name records the mode.
             files[f"{_SENTENCEPIECE_FILE}.v1"] = files.pop(_SENTENCEPIECE_FILE)
+        return cls(files).with_flags(chat_template, image_overrides)
+
+    def with_flags(
+        self, chat_template: str | None, image_overrides: Mapping[str, Any] | None
+    ) -> Self:
+        files = dict(self.files)
         if chat_template is not None:
             if name := mistral_file_name(files):
                 raise BundleError(
@@ -89,7 +98,7 @@ class Bundle:
             files[TEMPLATE_FILE] = chat_template.encode()
         if image_overrides:
             files[OVERRIDES_FILE] = json.dumps(image_overrides, sort_keys=True).encode()
-        return cls(files)
+        return type(self)(files)
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -125,7 +134,7 @@ def bundle_file_names(names: Iterable[str], mode: TokenizerMode = "auto") -> lis
     elif layout := next(filter(present.issuperset, _HUGGINGFACE_LAYOUTS), None):
         wanted = [*layout, *_HUGGINGFACE_SETTINGS, *filter(_TOWER_SETTINGS.fullmatch, present)]
     else:
-        wanted = []
+        wanted = [tiktoken_file_name(present) or "", *_HUGGINGFACE_SETTINGS]
     return sorted(present & {*wanted, *_MODEL_SETTINGS})
 
 
@@ -140,9 +149,13 @@ def mistral_file_name(names: Iterable[str]) -> str | None:
     return max(versions, key=lambda name: (versions[name], name), default=None)
 
 
+def tiktoken_file_name(names: Iterable[str]) -> str | None:
+    return min((n for n in names if n.endswith(".tiktoken") or n == "tiktoken.model"), default=None)
+
+
 def _expected_files(mode: TokenizerMode) -> str:
     mistral = [TEKKEN_FILE, f"{_SENTENCEPIECE_FILE}.vN"]
-    huggingface = [" with ".join(layout) for layout in _HUGGINGFACE_LAYOUTS]
+    huggingface = [" with ".join(layout) for layout in _HUGGINGFACE_LAYOUTS] + ["*.tiktoken"]
     expected = {
         "auto": mistral + huggingface,
         "mistral": [*mistral, _SENTENCEPIECE_FILE],

@@ -2,8 +2,9 @@
 
 from torch import Tensor, nn
 
-from twinpod_engine.layers.linear import Linear
+from twinpod_engine.layers.linear import Linear, Projection
 from twinpod_engine.layers.norm import RMSNorm
+from twinpod_engine.layers.rope import query_scales
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
@@ -11,20 +12,40 @@ from twinpod_kernels.epilogue import RopeAndCache
 
 
 class CausalAttention(nn.Module):
-    """Grouped-query attention with rope. It needs a KV cache of its `shape`."""
+    """Grouped-query attention with rope. It needs a KV cache of its `shape`.
+
+    `before_rope` maps [tokens, queries, keys and values] to the same. Rope then goes unfused.
+    """
 
     def __init__(
-        self, setup: ModelSetup, shape: HeadShape, rope: Tensor, window: int | None, bias: bool
+        self,
+        setup: ModelSetup,
+        shape: HeadShape,
+        rope: Tensor,
+        *,
+        window: int | None = None,
+        bias: bool = False,
+        alibi: bool = False,
+        before_rope: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.kernels, self.shape, self.rope, self.window = setup.kernels, shape, rope, window
+        self.kernels, self.shape, self.rope = setup.kernels, shape, rope
+        self.window, self.alibi, self.before_rope = window, alibi, before_rope
+        self.query_scales = query_scales(setup)
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self.qkv = Linear(setup, setup.config.hidden_size, queries, keys, keys, bias=bias)
+        self.qkv = Projection(setup, setup.config.hidden_size, queries, keys, keys, bias=bias)
 
-    def forward(self, x: Tensor, norm: RMSNorm, batch: Batch, cache: Tensor) -> Tensor:
+    def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, cache: Tensor) -> Tensor:
         table, places = batch.own_rope or (self.rope, batch)
-        queries = self.qkv(x, norm=norm, then=RopeAndCache(table, cache, places))
-        return self.kernels.attend_to_cache(queries, cache, batch, self.window).flatten(1)
+        rope = RopeAndCache(table, cache, places)
+        if self.before_rope is None:
+            queries = self.qkv(x, batch, norm=norm, then=rope)
+        else:
+            queries = self.kernels.finish(rope, self.before_rope(self.qkv(x, batch, norm=norm)))
+        if self.query_scales is not None:
+            queries *= self.query_scales.index_select(0, batch.positions)
+        attended = self.kernels.attend_to_cache(queries, cache, batch, self.window, self.alibi)
+        return attended.flatten(1)
 
 
 class BidirectionalAttention(nn.Module):

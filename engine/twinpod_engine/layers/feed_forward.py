@@ -1,10 +1,12 @@
-"""Feed-forward layers. Each adds its result to the residual stream, in place."""
+"""Feed-forward layers. Each reads `norm(x)`, and adds its result to the stream in place."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from twinpod_engine.layers.linear import Linear
+from twinpod_engine.layers.linear import Linear, Projection
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.setup import ModelSetup
+from twinpod_kernels.batch import Batch
 from twinpod_kernels.epilogue import Gate, Residual
 from twinpod_kernels.experts import Experts
 
@@ -12,27 +14,61 @@ from twinpod_kernels.experts import Experts
 class GatedFeedForward(nn.Module):
     def __init__(self, setup: ModelSetup, width: int, inner: int, bias: bool) -> None:
         super().__init__()
-        self.gate_up = Linear(setup, width, inner, inner, bias=bias)
-        self.down = Linear(setup, inner, width, bias=bias)
+        self.gate_up = Projection(setup, width, inner, inner, bias=bias)
+        self.down = Projection(setup, inner, width, bias=bias)
 
-    def forward(self, stream: Tensor, norm: RMSNorm) -> None:
-        self.down(self.gate_up(stream, norm=norm, then=Gate()), then=Residual(stream))
+    def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, stream: Tensor) -> None:
+        self.down(self.gate_up(x, batch, norm=norm, then=Gate()), batch, then=Residual(stream))
+
+
+class GeluFeedForward(nn.Module):
+    def __init__(self, setup: ModelSetup, width: int, inner: int, bias: bool) -> None:
+        super().__init__()
+        self.up = Projection(setup, width, inner, bias=bias)
+        self.down = Projection(setup, inner, width, bias=bias)
+
+    def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, stream: Tensor) -> None:
+        self.down(F.gelu(self.up(x, batch, norm=norm)), batch, then=Residual(stream))
 
 
 class MixtureOfExperts(nn.Module):
+    """Every token also goes through `shared`, if there is one."""
+
     def __init__(
-        self, setup: ModelSetup, width: int, inner: int, count: int, per_token: int
+        self,
+        setup: ModelSetup,
+        inner: int,
+        count: int,
+        per_token: int,
+        *,
+        renormalizes: bool = True,
+        shared: GatedFeedForward | None = None,
     ) -> None:
         super().__init__()
-        self.kernels = setup.kernels
+        self.kernels, width = setup.kernels, setup.config.hidden_size
         self.router = Linear(setup, width, count)
-        self.gate_up = Linear(setup, width, *[inner, inner] * count)
-        self.down = Linear(setup, inner, *[width] * count)
+        self.experts_up = Linear(setup, width, *[inner, inner] * count)
+        self.experts_down = Linear(setup, inner, *[width] * count)
         gate_up, down = (
-            layer.weight.unflatten(0, (count, -1)) for layer in (self.gate_up, self.down)
+            layer.weight.unflatten(0, (count, -1)) for layer in (self.experts_up, self.experts_down)
         )
-        self.experts = Experts(gate_up, down, per_token)
+        self.experts = Experts(gate_up, down, per_token, renormalizes)
+        self.shared = shared
 
-    def forward(self, stream: Tensor, norm: RMSNorm) -> None:
-        x = norm(stream)
+    def forward(self, x: Tensor, norm: RMSNorm, batch: Batch, stream: Tensor) -> None:
+        x = norm(x)
         self.kernels.mix_experts(x, self.router(x), self.experts, stream)
+        if self.shared is not None:
+            self.shared(x, None, batch, stream)
+
+
+def expert_sources(
+    mixture: str, count: int, router: str, gate: str, up: str, down: str
+) -> dict[str, list[str]]:
+    """A mixture's entries for a `CheckpointLayout`, from the checkpoint's names for its parts."""
+    experts = [f"{mixture}.experts.{index}" for index in range(count)]
+    return {
+        "blocks.{0}.feed_forward.router": [f"{mixture}.{router}"],
+        "blocks.{0}.feed_forward.experts_up": [f"{e}.{w}" for e in experts for w in (gate, up)],
+        "blocks.{0}.feed_forward.experts_down": [f"{expert}.{down}" for expert in experts],
+    }

@@ -7,12 +7,14 @@ from torch import Tensor
 from twinpod_engine.layers.layer import Layer
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.setup import ModelSetup
-from twinpod_kernels.epilogue import Epilogue
+from twinpod_kernels.batch import Batch
+from twinpod_kernels.epilogue import Epilogue, Residual
 from twinpod_kernels.linear import Weights
+from twinpod_kernels.lora import LowRank
 
 
-class Linear(Layer):
-    """One or more projections of the same input, side by side in one matrix."""
+class Matrix(Layer):
+    """One or more projections of the same input, side by side."""
 
     def __init__(self, setup: ModelSetup, inputs: int, *outputs: int, bias: bool = False) -> None:
         super().__init__()
@@ -25,11 +27,34 @@ class Linear(Layer):
     def parts(self, parameter: Tensor) -> Sequence[Tensor]:
         return parameter.split_with_sizes(self.outputs)
 
+
+class Linear(Matrix):
     def forward(
         self, x: Tensor, *, norm: RMSNorm | None = None, then: Epilogue | None = None
     ) -> Tensor:
         """Naming the norm and the epilogue here lets the kernels fuse them where that pays."""
         return self.kernels.linear(x, self.operands, None if norm is None else norm.operands, then)
+
+
+class Projection(Matrix):
+    """A linear layer that LoRA can adapt. A step with no adapter runs it as a `Linear`."""
+
+    update: LowRank | None = None
+
+    def forward(
+        self, x: Tensor, batch: Batch, *, norm: RMSNorm | None = None, then: Epilogue | None = None
+    ) -> Tensor:
+        if batch.adapters is None:
+            return self.kernels.linear(
+                x, self.operands, None if norm is None else norm.operands, then
+            )
+        assert self.update is not None
+        x = norm.forward(x) if norm else x
+        # A sum can come first. Any other epilogue must wait for the update.
+        early, late = (then, None) if isinstance(then, Residual) else (None, then)
+        out = self.kernels.linear(x, self.operands, None, early)
+        self.kernels.add_low_rank(out, x, self.update, batch.adapters)
+        return out if late is None else self.kernels.finish(late, out)
 
 
 class EmbeddingTable(Linear):

@@ -1,6 +1,7 @@
 """The table of rotary position embeddings."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -13,17 +14,49 @@ _KINDS = ("default", "linear", "llama3", "yarn")
 
 def rope_table(setup: ModelSetup, head_size: int) -> Tensor:
     """Give [positions, head_size] in float32: each pair's cosine, then each pair's sine."""
-    settings = setup.config.rope_parameters
+    if _turned_size(setup, head_size) != head_size:
+        raise StartError("this architecture has no rope on part of a head (partial_rotary_factor)")
+    return partial_rope_table(setup, head_size)
+
+
+def partial_rope_table(setup: ModelSetup, head_size: int) -> Tensor:
+    """The same, for heads in `partial_rope_order`. The last pairs do not turn."""
+    settings, size = setup.config.rope_parameters, _turned_size(setup, head_size)
     kind = settings["rope_type"]
     if kind not in _KINDS:
         raise StartError(f"rope of type {kind!r} is not supported; these are: {', '.join(_KINDS)}")
-    if settings.get("partial_rotary_factor", 1) != 1:
-        raise StartError("rope on part of a head (partial_rotary_factor) is not supported")
     if kind == "default":
-        exponents = torch.arange(0, head_size, 2) / head_size
-        frequencies, magnitude = 1 / settings["rope_theta"] ** exponents, 1.0
+        frequencies, magnitude = (
+            1 / settings["rope_theta"] ** (torch.arange(0, size, 2) / size),
+            1.0,
+        )
     else:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](setup.config)
+    frequencies = frequencies / torch.tensor(getattr(setup.config, "rope_divisors", 1))  # GGUF's
     positions = torch.arange(setup.context_length, device=setup.device)
-    angles = positions[:, None] * frequencies.to(setup.device)
-    return torch.cat((angles.cos(), angles.sin()), dim=1) * magnitude
+    angles, still = positions[:, None] * frequencies.to(setup.device), (0, (head_size - size) // 2)
+    cos, sin = angles.cos() * magnitude, angles.sin() * magnitude
+    return torch.cat((F.pad(cos, still, value=1), F.pad(sin, still)), dim=1)
+
+
+def partial_rope_order(setup: ModelSetup, head_size: int) -> Tensor:
+    """Rope pairs a head's two halves. Queries and keys may be reordered alike, to fit that."""
+    size = _turned_size(setup, head_size)
+    turned, still = torch.arange(size).view(2, -1), torch.arange(size, head_size)
+    return torch.cat((turned, still.view(2, len(still) // 2)), 1).flatten()
+
+
+def query_scales(setup: ModelSetup) -> Tensor | None:
+    """Give [positions, 1, 1] for Ministral 3, whose queries grow past its trained length."""
+    settings = getattr(setup.config, "rope_parameters", None) or {}
+    if not (beta := settings.get("llama_4_scaling_beta")):
+        return None
+    trained = settings["original_max_position_embeddings"]
+    if setup.context_length <= trained:
+        return None
+    laps = torch.arange(setup.context_length, device=setup.device).floor_divide(trained)
+    return laps[:, None, None].log1p().mul_(beta).add_(1).to(setup.dtype)
+
+
+def _turned_size(setup: ModelSetup, head_size: int) -> int:
+    return int(head_size * setup.config.rope_parameters.get("partial_rotary_factor", 1))

@@ -1,7 +1,6 @@
 """Fills a model's parameters, strictly: a missing, unused or misshapen tensor stops the start."""
 
 import hashlib
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -15,33 +14,50 @@ from twinpod_engine.models.model import Model
 
 _DUMMY_RANGE = 1e-3
 _DIGEST_SAMPLES = 4096
+_SCALE = "_scale_inv"
 
 
 def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    missing = _destinations(model)
+    destinations = _destinations(model)
+    missing = dict(destinations)
+    scales: dict[str, Tensor] = {}  # for tensors in FP8, which are widened as they are copied
+    unscaled: list[str] = []
     total = sum(destination.nbytes for destination in missing.values())
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=None) as bar:
         for full_name, tensor in tensors:
-            name = full_name
-            for pattern, replacement in model.layout.renames.items():
-                name = re.sub(pattern, replacement, name)
-            if any(fnmatchcase(name, pattern) for pattern in model.layout.ignored):
+            name = model.layout.renamed(full_name)
+            if any(
+                fnmatchcase(name, each) for each in (*model.layout.ignored, "*.activation_scale")
+            ):
                 continue
-            if name not in missing:
-                raise StartError(
-                    f"the checkpoint has {full_name}, for which the model has no place"
-                )
-            destination = missing.pop(name)
-            if tensor.shape != destination.shape:
-                raise StartError(
-                    f"{full_name} has the shape {list(tensor.shape)}, "
-                    f"but config.json calls for {list(destination.shape)}"
-                )
+            if name.endswith(_SCALE) and tensor.numel() == 1:
+                scales[name.removesuffix(_SCALE)] = tensor.float().reshape(())
+                continue
+            destination = _place_for(full_name, tensor, missing.pop(name, None))
             destination.copy_(tensor)
+            unscaled += [name] * (tensor.element_size() == 1)
             bar.update(destination.nbytes)
-    if missing:
-        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
-        raise StartError(f"the checkpoint lacks {next(iter(missing))}{more}")
+    lacking = [*missing, *(name + _SCALE for name in unscaled if name not in scales)]
+    if lacking:
+        more = f" and {len(lacking) - 1} more tensors" if len(lacking) > 1 else ""
+        raise StartError(f"the checkpoint lacks {lacking[0]}{more}")
+    for name, scale in scales.items():
+        if name not in unscaled:
+            raise StartError(f"the checkpoint has a scale for {name}, which is not in FP8")
+        destinations[name].mul_(scale.item())
+
+
+def _place_for(name: str, tensor: Tensor, destination: Tensor | None) -> Tensor:
+    if destination is None:
+        raise StartError(f"the checkpoint has {name}, for which the model has no place")
+    if not tensor.is_floating_point():
+        raise StartError(f"{name} is of the type {tensor.dtype}, which is not supported")
+    if tensor.shape != destination.shape:
+        raise StartError(
+            f"{name} has the shape {list(tensor.shape)}, "
+            f"but config.json calls for {list(destination.shape)}"
+        )
+    return destination
 
 
 def randomize_weights(model: Model) -> None:
@@ -71,10 +87,8 @@ def _destinations(model: Model) -> dict[str, Tensor]:
     for path, layer in model.named_modules():  # a tied layer comes once
         if not isinstance(layer, Layer):
             continue
-        numbers = re.findall(r"\b\d+\b", path)
-        sources = model.layout.sources[re.sub(r"\b\d+\b", "{0}", path)]
         for kind, parameter in layer.named_parameters(recurse=False):
-            names = [f"{source.format(*numbers)}.{kind}".lstrip(".") for source in sources]
+            names = [f"{source}.{kind}".lstrip(".") for source in model.layout.names_of(path)]
             parts = layer.parts(parameter) if len(names) > 1 else [parameter]
             destinations.update(zip(names, parts, strict=True))
     return destinations

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -73,15 +74,32 @@ class BertModel(Model):
     def embed(self, ids: Tensor) -> Tensor:
         return self.words.look_up(ids)
 
+    def places(self, batch: Batch) -> Tensor:
+        """Each token's row in the table of positions."""
+        return batch.positions
+
     def forward(self, embeddings: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         assert batch.second_segments is not None
         in_second = batch.positions >= batch.second_segments.index_select(0, batch.rows)
         segments = in_second.int().clamp_(max=len(self.segments.weight) - 1)
         embeddings += self.segments.look_up(segments)
-        x = self.norm.forward(embeddings, residual=self.positions.look_up(batch.positions))
+        x = self.norm.forward(embeddings, residual=self.positions.look_up(self.places(batch)))
         for block in self.blocks:
             x = block(x, batch)
         return x if batch.outputs is None else x.index_select(0, batch.outputs)
+
+
+class XLMRobertaModel(BertModel):
+    """Its positions count from after the id that pads."""
+
+    layout = replace(LAYOUT, renames={r"^roberta\.": ""}, ignored=[*LAYOUT.ignored, "lm_head.*"])
+
+    @classmethod
+    def longest_context(cls, config: Any) -> int:
+        return int(config.max_position_embeddings - config.pad_token_id - 1)
+
+    def places(self, batch: Batch) -> Tensor:
+        return batch.positions.add(self.setup.config.pad_token_id + 1)
 
 
 class BertForSequenceClassification(BertModel, Reranker):

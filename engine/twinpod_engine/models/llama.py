@@ -1,4 +1,4 @@
-"""Llama and Mistral, which differ only in settings."""
+"""Llama, Mistral and Qwen2, which differ only in settings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +6,15 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from twinpod_engine.layers.attention import CausalAttention
+from twinpod_engine.layers.block import Block
 from twinpod_engine.layers.feed_forward import GatedFeedForward
-from twinpod_engine.layers.linear import EmbeddingTable, Linear
+from twinpod_engine.layers.linear import EmbeddingTable, Linear, Projection
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.rope import rope_table
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.models.model import CheckpointLayout, GenerativeModel, Model, require
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
-from twinpod_kernels.epilogue import Residual
 
 LAYOUT = CheckpointLayout(
     sources={
@@ -33,53 +33,57 @@ LAYOUT = CheckpointLayout(
 )
 
 
-class Block(nn.Module):
-    def __init__(
-        self, setup: ModelSetup, index: int, shape: HeadShape, rope: Tensor, feed_forward: nn.Module
-    ) -> None:
-        super().__init__()
-        config, width = setup.config, setup.config.hidden_size
-        kinds = getattr(config, "layer_types", None)
-        sees_all = kinds and kinds[index] == "full_attention"
-        window = None if sees_all else getattr(config, "sliding_window", None)
-        bias = getattr(config, "attention_bias", False)
-        always_biased = config.model_type.startswith("qwen2")  # in q, k and v alone
-        self.attention_norm = RMSNorm(setup, width, config.rms_norm_eps)
-        self.attention = CausalAttention(setup, shape, rope, window, bias or always_biased)
-        self.attention_out = Linear(setup, shape.heads * shape.head_size, width, bias=bias)
-        self.feed_forward_norm = RMSNorm(setup, width, config.rms_norm_eps)
-        self.feed_forward = feed_forward
-
-    def forward(self, stream: Tensor, batch: Batch, cache: Tensor, keep: Tensor | None) -> Tensor:
-        attended = self.attention(stream, self.attention_norm, batch, cache)
-        if keep is not None:
-            stream, attended = stream.index_select(0, keep), attended.index_select(0, keep)
-        self.attention_out(attended, then=Residual(stream))
-        self.feed_forward(stream, self.feed_forward_norm)
-        return stream
-
-
 class LlamaModel(Model):
-    """The body alone, as embedding models ship it."""
+    """The body alone, as embedding models ship it. Other decoders override a `build_` method."""
 
     layout = LAYOUT
 
     def __init__(self, setup: ModelSetup) -> None:
         super().__init__(setup)
-        require(setup.config, "hidden_act", "silu")
-        config, heads = setup.config, setup.config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        shape = HeadShape(heads, config.num_key_value_heads, head_size, setup.dtype.itemsize)
-        self.rope = rope = rope_table(setup, head_size)
-        self.head_shape = shape
+        config = setup.config
+        require(config, "hidden_act", "silu")
+        self.head_shape = self.read_head_shape()
+        self.rope = self.build_rope()
         self.embedding = EmbeddingTable(setup, config.hidden_size, config.vocab_size)
-        self.blocks = nn.ModuleList(
-            Block(setup, index, shape, rope, self.feed_forward())
-            for index in range(config.num_hidden_layers)
-        )
-        self.norm = RMSNorm(setup, config.hidden_size, config.rms_norm_eps)
+        self.blocks = nn.ModuleList(map(self.build_block, range(config.num_hidden_layers)))
+        self.norm = self.build_norm()
 
-    def feed_forward(self) -> nn.Module:
+    def read_head_shape(self) -> HeadShape:
+        config, heads = self.setup.config, self.setup.config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return HeadShape(heads, config.num_key_value_heads, head_size, self.setup.dtype.itemsize)
+
+    def build_rope(self) -> Tensor:
+        return rope_table(self.setup, self.head_shape.head_size)
+
+    def build_norm(self) -> RMSNorm:
+        return RMSNorm(self.setup, self.setup.config.hidden_size, self.setup.config.rms_norm_eps)
+
+    def build_block(self, index: int) -> Block:
+        attention, feed_forward = self.build_attention(index), self.build_feed_forward(index)
+        return Block(self.build_norm(), *attention, self.build_norm(), feed_forward)
+
+    def build_attention(self, index: int) -> tuple[CausalAttention, Projection]:
+        setup, shape, config = self.setup, self.head_shape, self.setup.config
+        kinds = getattr(config, "layer_types", None)
+        sees_all = kinds and kinds[index] == "full_attention"
+        bias = getattr(config, "attention_bias", False)
+        qkv_bias = getattr(config, "use_qkv_bias", config.model_type.startswith("qwen2"))
+        attention = CausalAttention(
+            setup,
+            shape,
+            self.rope,
+            window=None if sees_all else getattr(config, "sliding_window", None),
+            bias=bias or qkv_bias,
+            before_rope=self.build_before_rope(),
+        )
+        inner = shape.heads * shape.head_size
+        return attention, Projection(setup, inner, config.hidden_size, bias=bias)
+
+    def build_before_rope(self) -> nn.Module | None:
+        return None
+
+    def build_feed_forward(self, index: int) -> nn.Module:
         config = self.setup.config
         bias = getattr(config, "mlp_bias", False)
         return GatedFeedForward(self.setup, config.hidden_size, config.intermediate_size, bias)

@@ -1,9 +1,10 @@
 """What the engine asks of an architecture."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
@@ -12,6 +13,8 @@ from twinpod_engine.layers.attention import CausalAttention
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
+
+_NUMBER = re.compile(r"\b\d+\b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,19 @@ class CheckpointLayout:
     renames: Mapping[str, str]
     # Glob patterns for tensors that are known to be of no use.
     ignored: Sequence[str] = ()
+
+    def extended(self, sources: Mapping[str, Sequence[str]]) -> Self:
+        return replace(self, sources={**self.sources, **sources})
+
+    def names_of(self, path: str) -> list[str]:
+        """The checkpoint's layers for one of ours, after the renames."""
+        numbers, sources = _NUMBER.findall(path), self.sources[_NUMBER.sub("{0}", path)]
+        return [source.format(*numbers) for source in sources]
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 ReadJson = Callable[[str], dict[str, Any]]  # takes a path within the checkpoint
@@ -49,6 +65,10 @@ class Model(nn.Module, ABC):
     def translate(cls, settings: dict[str, Any], read: ReadJson) -> dict[str, Any]:
         """Give config.json's settings as those of a model type that transformers knows."""
         return settings
+
+    @classmethod
+    def longest_context(cls, config: Any) -> int:
+        return int(config.max_position_embeddings)
 
     @property
     def state_size(self) -> int:

@@ -1,40 +1,113 @@
-"""The architectures that the engine knows, by the name in a checkpoint's config.json."""
+"""The architectures that the engine knows, by the name in a checkpoint's config.json.
 
+Built-in and outside models are in one list. Each is a string until it is used, so one that cannot
+be imported breaks no other.
+"""
+
+import importlib
+import logging
+import runpy
 from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import entry_points
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeAlias
 
 from twinpod_engine.errors import StartError
 
 if TYPE_CHECKING:
     from twinpod_engine.models.model import Model
 
-_MODELS = {
+Target: TypeAlias = "str | type[Model]"
+
+ENTRY_POINT_GROUP = "twinpod.models"
+_BUILT_IN = {
     "BertForSequenceClassification": "bert:BertForSequenceClassification",
     "BertModel": "bert:BertModel",
+    "FalconForCausalLM": "falcon:FalconForCausalLM",
     "Idefics3ForConditionalGeneration": "idefics3:Idefics3ForConditionalGeneration",
     "LlamaForCausalLM": "llama:LlamaForCausalLM",
     "LlamaModel": "llama:LlamaModel",
     "LlavaForConditionalGeneration": "llava:LlavaForConditionalGeneration",
     "LlavaLlamaForCausalLM": "llava:YiVLForCausalLM",
     "LlavaNextForConditionalGeneration": "llava:LlavaNextForConditionalGeneration",
+    "Ministral3ForCausalLM": "llama:LlamaForCausalLM",
+    "MinistralForCausalLM": "llama:LlamaForCausalLM",
     "Mistral3ForConditionalGeneration": "pixtral:Mistral3ForConditionalGeneration",
     "MistralForCausalLM": "llama:LlamaForCausalLM",
     "MistralModel": "llama:LlamaModel",
     "MixtralForCausalLM": "mixtral:MixtralForCausalLM",
+    "Qwen2ForCausalLM": "llama:LlamaForCausalLM",
+    "Qwen2Model": "llama:LlamaModel",
     "Qwen2VLForConditionalGeneration": "qwen2_vl:Qwen2VLForConditionalGeneration",
+    "Qwen3ForCausalLM": "qwen3:Qwen3ForCausalLM",
+    "Qwen3Model": "qwen3:Qwen3Model",
+    "Qwen3MoeForCausalLM": "qwen3:Qwen3MoeForCausalLM",
+    "StableLmForCausalLM": "stablelm:StableLmForCausalLM",
+    "XLMRobertaForMaskedLM": "bert:XLMRobertaModel",
+    "XLMRobertaModel": "bert:XLMRobertaModel",
+    "XverseForCausalLM": "xverse:XverseForCausalLM",
+    "XverseMoeForCausalLM": "xverse:XverseForCausalLM",
     "YiVLForCausalLM": "llava:YiVLForCausalLM",
 }
 
+_log = logging.getLogger(__name__)
+
+
+def register_model(architecture: str, target: Target) -> None:
+    """`target` is a subclass of Model, or "module:Class". The last to be registered counts."""
+    _add(_models(), architecture, target)
+
+
+def load_plugin(module_or_file: str) -> None:
+    """Run a module that calls `register_model`."""
+    try:
+        if module_or_file.endswith(".py"):
+            runpy.run_path(module_or_file, run_name="twinpod_plugin")
+        else:
+            importlib.import_module(module_or_file)
+    except Exception as error:  # a plug-in is a program, and can fail in any way
+        raise StartError(f"cannot load the plug-in {module_or_file}: {_cause(error)}") from error
+
 
 def architectures() -> list[str]:
-    return sorted(_MODELS)
+    return sorted(_models())
 
 
 def model_class(names: Sequence[str]) -> "type[Model]":
     """Import the first of the named architectures that is known."""
-    for name in names:
-        if name in _MODELS:
-            return cast("type[Model]", resolve_name(f"twinpod_engine.models.{_MODELS[name]}"))
-    wanted = " or ".join(names) or "an unnamed architecture"
-    raise StartError(f"{wanted} is not supported; these are: {', '.join(architectures())}")
+    from twinpod_engine.models.model import Model
+
+    name = next((name for name in names if name in _models()), None)
+    if name is None:
+        wanted = " or ".join(names) or "an unnamed architecture"
+        raise StartError(f"{wanted} is not supported; these are: {', '.join(architectures())}")
+    target = _models()[name]
+    try:
+        found = resolve_name(target) if isinstance(target, str) else target
+        if not issubclass(found, Model):
+            raise TypeError("it is no subclass of Model")
+    except Exception as error:
+        reason = f"{name} is registered as {target}, which fails to import: {_cause(error)}"
+        raise StartError(reason) from error
+    return found
+
+
+@cache
+def _models() -> dict[str, Target]:
+    models: dict[str, Target] = {
+        name: f"twinpod_engine.models.{target}" for name, target in _BUILT_IN.items()
+    }
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        _add(models, entry.name, entry.value)
+    return models
+
+
+def _add(models: dict[str, Target], architecture: str, target: Target) -> None:
+    if models.get(architecture, target) != target:
+        _log.warning("%s replaces %s, for %s", target, models[architecture], architecture)
+    models[architecture] = target
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

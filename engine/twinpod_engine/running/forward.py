@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from twinpod_engine.lora.residents import Residents
 from twinpod_engine.models.model import Model
 from twinpod_engine.running.graphs import Graph, capture
 from twinpod_engine.running.layout import StepLayout, StepSize
@@ -26,14 +27,21 @@ class _Rung(NamedTuple):
 
 class Forward:
     def __init__(
-        self, model: Model, sequences: Sequences, page_count: int, vision: Vision | None
+        self,
+        model: Model,
+        sequences: Sequences,
+        page_count: int,
+        vision: Vision | None,
+        residents: Residents | None,
     ) -> None:
         """One more page than the scheduler knows takes the keys of the tokens that pad a step."""
         self._model = model
         self._sequences = sequences
         self._vision = vision
+        self._residents = residents
         self._device = model.setup.device
-        self._ladder: list[_Rung] = []
+        # Steps with an adapter have graphs of their own, so that the others stay fused.
+        self._ladders: dict[bool, list[_Rung]] = {False: [], True: []} if residents else {False: []}
         slot_count = (page_count + 1) * sequences.page_size
         self._caches = [
             torch.empty(
@@ -45,31 +53,38 @@ class Forward:
         ]
         sequences.pages.cells[sequences.spare_row] = page_count
 
-    def run(self, layout: StepLayout, overlay: Overlay | None) -> Tensor:
+    def run(self, layout: StepLayout, adapted: bool, overlay: Overlay | None) -> Tensor:
         """Give the final states of the layout's outputs, and maybe padding after them."""
         spare_row = self._sequences.spare_row
-        first = bisect_left(self._ladder, layout.size.tokens, key=lambda rung: rung.size.tokens)
-        for size, buffer, graph in self._ladder[first:] if overlay is None else ():
+        ladder = self._ladders[adapted] if overlay is None else []
+        first = bisect_left(ladder, layout.size.tokens, key=lambda rung: rung.size.tokens)
+        for size, buffer, graph in ladder[first:]:
             if size.holds(layout.size):
                 buffer.show(layout.pack(size, spare_row))
                 return graph.replay()
         packed = upload(layout.pack(layout.size, spare_row), self._device)
-        return self._launch(layout.size, packed, overlay)
+        return self._launch(layout.size, packed, adapted, overlay)
 
     def rehearse(self, size: StepSize) -> Tensor:
         """Run a step that is all padding."""
-        return self._launch(size, self._padding(size).tensor)
+        return [self._launch(size, self._padding(size).tensor, each) for each in self._ladders][-1]
 
     def capture(self, sizes: Sequence[StepSize]) -> None:
         """The sizes are in order of their tokens."""
-        buffers = {size: self._padding(size) for size in sizes}
-        launches = [partial(self._launch, size, buffer.tensor) for size, buffer in buffers.items()]
-        self._ladder = list(map(_Rung, buffers, buffers.values(), capture(launches, "the model")))
+        for adapted in self._ladders:
+            buffers = {size: self._padding(size) for size in sizes}
+            launches = [
+                partial(self._launch, s, buffer.tensor, adapted) for s, buffer in buffers.items()
+            ]
+            graphs = capture(launches, "the model with adapters" if adapted else "the model")
+            self._ladders[adapted] = list(map(_Rung, buffers, buffers.values(), graphs))
 
     def _padding(self, size: StepSize) -> Mirror:
         return Mirror(size.padding(self._sequences.spare_row), self._device)
 
-    def _launch(self, size: StepSize, buffer: Tensor, overlay: Overlay | None = None) -> Tensor:
+    def _launch(
+        self, size: StepSize, buffer: Tensor, adapted: bool, overlay: Overlay | None = None
+    ) -> Tensor:
         columns = size.columns(buffer)
         inputs = self._sequences.advance(columns.rows, columns.offsets, columns.steps)
         batch = Batch(
@@ -79,6 +94,9 @@ class Forward:
             page_table=self._sequences.pages.cells,
             page_size=self._sequences.page_size,
             second_segments=self._sequences.second_segments.cells[:, 0],
+            adapters=self._residents.slots_of(columns.rows)
+            if self._residents and adapted
+            else None,
             tiles=columns.tiles.view(-1, TILE_FIELDS),
             splits=columns.splits.view(-1, SPLIT_FIELDS),
             outputs=None if size.outputs is None else columns.outputs,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from twinpod_engine.loading.settings import Pooling
+from twinpod_engine.lora.residents import Residents
 from twinpod_engine.models.model import GenerativeModel, Model
 from twinpod_engine.running.forward import Forward
 from twinpod_engine.running.layout import StepLayout, StepSize
@@ -68,10 +69,12 @@ class Runner:
         sequences: Sequences,
         page_count: int,
         vision: Vision | None,
+        residents: Residents | None,
     ) -> None:
         self._model = model
         self._sequences = sequences
-        self._forward = Forward(model, sequences, page_count, vision)
+        self._forward = Forward(model, sequences, page_count, vision, residents)
+        self._residents = residents
         self._vision = vision
         self._pooler = Pooler(pooling, sequences.spare_row, model.state_size, model.setup.device)
         self._sampler = Sampler(model, sequences) if isinstance(model, GenerativeModel) else None
@@ -91,7 +94,9 @@ class Runner:
         if spans := self._scorer.spans(plan) if self._scorer else []:
             outputs = np.concat((outputs, np.setdiff1d(sources(spans), outputs)))
         overlay = self._vision.prepare(plan) if self._vision else None
-        states = self._forward.run(StepLayout(plan, outputs, self._model.head_shape), overlay)
+        adapted = self._residents is not None and self._residents.prepare(plan)
+        layout = StepLayout(plan, outputs, self._model.head_shape)
+        states = self._forward.run(layout, adapted, overlay)
         return Pass(plan, sampled_rows, share, spans, outputs, states)
 
     @torch.inference_mode()

@@ -144,5 +144,6 @@ class PixelExchange:
 
 
 def _ahead(request: Request, computed: int) -> list[tuple[ImageKey, ImageSpan]]:
-    salt, _, spans = request.key
-    return [(span.key(salt), span) for span in spans if span.end > computed]
+    return [
+        (span.key(request.key.salt), span) for span in request.key.images if span.end > computed
+    ]

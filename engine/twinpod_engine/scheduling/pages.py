@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from twinpod_engine.submission import ImageSpan
 
-# A page's place in the tree: the page before it, or the salt for a first page; its token ids; and
-# the images that begin in it.
-Edge = tuple[int | str, bytes, tuple[ImageSpan, ...]]
+# A page's place in the tree: the page before it, or for a first page the salt and the adapter;
+# its token ids; and the images that begin in it.
+Edge = tuple[int | tuple[str, str], bytes, tuple[ImageSpan, ...]]
 
 
 class Key(NamedTuple):
@@ -18,6 +18,7 @@ class Key(NamedTuple):
     salt: str
     tokens: "array[int]"
     images: Sequence[ImageSpan] = ()
+    adapter: str = ""
 
 
 class PagePool:
@@ -107,4 +108,5 @@ class PagePool:
     def _edge(self, key: Key, pages: list[int], index: int) -> Edge:
         start, end = index * self.page_size, (index + 1) * self.page_size
         images = tuple(s for s in key.images if start <= s.start < end) if key.images else ()
-        return pages[index - 1] if index else key.salt, key.tokens[start:end].tobytes(), images
+        parent = pages[index - 1] if index else (key.salt, key.adapter)
+        return parent, key.tokens[start:end].tobytes(), images

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinpod_engine.report import Logprobs
-from twinpod_engine.submission import Embedding, Generation, ImageKey, ImageSpan, Pixels
+from twinpod_engine.submission import Adapter, Embedding, Generation, ImageKey, ImageSpan, Pixels
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,6 +22,7 @@ class Admission:
     task: Generation | Embedding
     salt: str = ""
     images: Sequence[ImageSpan] = ()
+    adapter_slot: int | None = None
 
 
 class Encoding(NamedTuple):
@@ -61,6 +62,7 @@ class Plan:
     shared_prefixes: Sequence[SharedPrefix]
     evictions: Sequence[ImageKey] = ()
     encodings: Sequence[Encoding] = ()
+    adapter_loads: Sequence[tuple[int, Adapter]] = ()  # each with the slot that it takes
 
 
 class Masks(NamedTuple):

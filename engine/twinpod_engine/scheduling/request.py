@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from twinpod_engine.report import Ending, Logprobs, Outcome
 from twinpod_engine.scheduling.pages import Key
-from twinpod_engine.submission import Generation, ImageKey, ImageSpan, Pixels, Submission
+from twinpod_engine.submission import Adapter, Generation, ImageKey, ImageSpan, Pixels, Submission
 
 
 class Request:
@@ -16,12 +16,13 @@ class Request:
     Every running request is read several times a step, so what could be a property is a field.
     """
 
-    def __init__(self, submission: Submission) -> None:
+    def __init__(self, submission: Submission, adapter: Adapter | None = None) -> None:
+        self.adapter = adapter
         self.id = submission.id
         self.task = task = submission.task
         self.prompt_length = len(submission.prompt)
         self.tokens = array("i", submission.prompt)  # those that the host has seen
-        self.key = Key(submission.cache_salt, self.tokens, submission.images)
+        self.key = Key(submission.cache_salt, self.tokens, submission.images, submission.adapter)
         self.max_length = self.prompt_length
         self._stop_ids: frozenset[int] = frozenset()
         self._scored = self.prompt_length  # no token before this position needs its logprobs

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from twinpod_engine.errors import QueueFullError
 from twinpod_engine.report import Ending, Load, Logprobs, Outcome, Report
+from twinpod_engine.scheduling.adapters import AdapterSlots
 from twinpod_engine.scheduling.images import FeatureCache, PixelExchange
 from twinpod_engine.scheduling.pages import PagePool
 from twinpod_engine.scheduling.plan import Admission, PageGrant, Plan, SharedPrefix, StepResult
 from twinpod_engine.scheduling.prefixes import find_groups
 from twinpod_engine.scheduling.request import Request
-from twinpod_engine.submission import Embedding, ImageKey, Pixels, Submission
+from twinpod_engine.submission import Adapter, Embedding, ImageKey, Pixels, Submission
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +27,7 @@ class Policy:
     # Pooling that reads every token's state cannot skip a cached prefix.
     pools_every_token: bool = False
     image_cache_tokens: int = 0  # at least the context length, if there are images
+    adapter_slots: int = 0
 
 
 @dataclass(slots=True)
@@ -50,6 +52,7 @@ class Scheduler:
         self._policy = policy
         self._pool = pool
         self._features = FeatureCache(policy.image_cache_tokens, policy.token_budget)
+        self._adapters = AdapterSlots(policy.adapter_slots)
         self.exchange = PixelExchange()
         self._free_rows = list(reversed(range(policy.row_count)))
         self._held: dict[int, Request] = {}
@@ -72,15 +75,15 @@ class Scheduler:
             page_count=self._pool.page_count,
         )
 
-    def add(self, submission: Submission) -> None:
-        self.hold(submission)
+    def add(self, submission: Submission, adapter: Adapter | None) -> None:
+        self.hold(submission, adapter)
         self.stop_holding(submission.id)
 
-    def hold(self, submission: Submission) -> None:
+    def hold(self, submission: Submission, adapter: Adapter | None) -> None:
         """Take a request that cannot run yet. Until `stop_holding`, others pass it."""
         if len(self._waiting) + len(self._held) >= self._policy.queue_limit:
             raise QueueFullError(f"the queue is full: {self._policy.queue_limit} requests wait")
-        self._held[submission.id] = Request(submission)
+        self._held[submission.id] = Request(submission, adapter)
 
     def stop_holding(self, id: int) -> None:
         if request := self._held.pop(id, None):
@@ -170,6 +173,8 @@ class Scheduler:
         has_row = len(self._free_rows) > len(self.exchange.waiting)
         if draft.budget < least_budget or awaits_a_token or not has_row:
             return False
+        if request.adapter and not self._adapters.has_room(request.adapter):
+            return False
         prefix = self._cached_prefix(request)
         missing = self._missing_pages(request, len(prefix))
         # Leaving a page for each running request keeps the newcomer from being preempted at once.
@@ -202,6 +207,7 @@ class Scheduler:
                 task=request.task,
                 salt=request.key.salt,
                 images=request.key.images,
+                adapter_slot=self._adapters.hold(request.adapter) if request.adapter else None,
             )
         )
         self._advance(request, draft)
@@ -260,6 +266,7 @@ class Scheduler:
             shared_prefixes=shared_prefixes,
             evictions=evictions,
             encodings=encodings,
+            adapter_loads=self._adapters.take_loads(),
         )
 
     def _preempt(self, request: Request) -> None:
@@ -280,6 +287,8 @@ class Scheduler:
         del self._running[request.id]
         self._free_rows.append(request.row)
         self._features.release(request)
+        if request.adapter:
+            self._adapters.release(request.adapter)
         cached = request.verified if self._policy.caches_prefixes else 0
         self._pool.retire(request.key, request.pages, request.published, cached)
         request.row, request.pages, request.published, request.computed = None, [], 0, 0

@@ -144,6 +144,7 @@ class Welcome(_message.Message):
     GENERATES_FIELD_NUMBER: _builtins.int
     RERANKS_FIELD_NUMBER: _builtins.int
     SEES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of the link that it speaks."""
     model: _builtins.str
@@ -166,6 +167,10 @@ class Welcome(_message.Message):
     def bundle_digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The digest of each of the bundle's files, by file name."""
 
+    @_builtins.property
+    def adapters(self) -> Global___Adapters:
+        """Its adapters now. Frames tell of changes."""
+
     def __init__(
         self,
         *,
@@ -179,14 +184,89 @@ class Welcome(_message.Message):
         generates: _builtins.bool = ...,
         reranks: _builtins.bool = ...,
         sees: _builtins.bool = ...,
+        adapters: Global___Adapters | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "reranks", b"reranks", "sees", b"sees", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "reranks", b"reranks", "sees", b"sees", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
+
+@_typing.final
+class Adapters(_message.Message):
+    """All the LoRA adapters that an engine has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The digest of each one's weights, by its name."""
+
+    def __init__(
+        self,
+        *,
+        digests: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapters: _TypeAlias = Adapters  # noqa: Y015
+
+@_typing.final
+class AdapterChange(_message.Message):
+    """An order to load or unload an adapter. It gets an Ending, as a submission does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """From the same ids as submissions."""
+    name: _builtins.str
+    """The adapter's name."""
+    path: _builtins.str
+    """The folder to load. Empty unloads it."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        name: _builtins.str = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterChange: _TypeAlias = AdapterChange  # noqa: Y015
 
 @_typing.final
 class Orders(_message.Message):
@@ -197,6 +277,7 @@ class Orders(_message.Message):
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
+    ADAPTER_CHANGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]:
         """New requests."""
@@ -209,16 +290,21 @@ class Orders(_message.Message):
     def pixels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pixels]:
         """The answers to the engine's requests for pixels."""
 
+    @_builtins.property
+    def adapter_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterChange]:
+        """These are carried out in order."""
+
     def __init__(
         self,
         *,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
         pixels: _abc.Iterable[Global___Pixels] | None = ...,
+        adapter_changes: _abc.Iterable[Global___AdapterChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "pixels", b"pixels", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_changes", b"adapter_changes", "cancels", b"cancels", "pixels", b"pixels", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -318,10 +404,13 @@ class Submission(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The worker's name for it, never reused on one link."""
     cache_salt: _builtins.str
     """Only submissions with equal salts share cached prefixes."""
+    adapter: _builtins.str
+    """The digest of the adapter to use. Empty means the base model."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -347,10 +436,11 @@ class Submission(_message.Message):
         generation: Global___GenerationTask | None = ...,
         embedding: Global___EmbeddingTask | None = ...,
         images: _abc.Iterable[_prompt_pb2.ImageSpan] | None = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "generation", b"generation", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "embedding", b"embedding", "generation", b"generation", "id", b"id", "images", b"images", "prompt_ids", b"prompt_ids", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "embedding", b"embedding", "generation", b"generation", "id", b"id", "images", b"images", "prompt_ids", b"prompt_ids", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["generation", "embedding"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
@@ -483,6 +573,7 @@ class Frame(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PIXEL_REQUESTS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The requests that got tokens. One can recur, when steps were merged."""
@@ -511,6 +602,10 @@ class Frame(_message.Message):
     def pixel_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___PixelRequest]:
         """The images that the engine needs. It can ask for one again, after a preemption."""
 
+    @_builtins.property
+    def adapters(self) -> Global___Adapters:
+        """Set if they have changed."""
+
     def __init__(
         self,
         *,
@@ -521,10 +616,11 @@ class Frame(_message.Message):
         load: Global___Load | None = ...,
         logprobs: _abc.Iterable[Global___LogprobRun] | None = ...,
         pixel_requests: _abc.Iterable[Global___PixelRequest] | None = ...,
+        adapters: Global___Adapters | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endings", b"endings", "ids", b"ids", "load", b"load", "logprobs", b"logprobs", "pixel_requests", b"pixel_requests", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "endings", b"endings", "ids", b"ids", "load", b"load", "logprobs", b"logprobs", "pixel_requests", b"pixel_requests", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

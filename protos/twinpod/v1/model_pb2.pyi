@@ -98,7 +98,7 @@ class ListModelsResponse(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
-        """One entry a model."""
+        """One entry a model, each before its adapters."""
 
     def __init__(
         self,
@@ -124,10 +124,13 @@ class Model(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     EMBEDDING_SIZE_FIELD_NUMBER: _builtins.int
+    BASE_MODEL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What requests put in their `model` field."""
     embedding_size: _builtins.int
     """The length of its embeddings; 0 without an engine."""
+    base_model: _builtins.str
+    """For a LoRA adapter, the name of the model that it adapts."""
     @_builtins.property
     def abilities(self) -> _containers.RepeatedScalarFieldContainer[Global___Ability.ValueType]:
         """What it can do now."""
@@ -148,10 +151,11 @@ class Model(_message.Message):
         limits: Global___Limits | None = ...,
         tokenizer: Global___TokenizerInfo | None = ...,
         embedding_size: _builtins.int = ...,
+        base_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "embedding_size", b"embedding_size", "limits", b"limits", "name", b"name", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "base_model", b"base_model", "embedding_size", b"embedding_size", "limits", b"limits", "name", b"name", "tokenizer", b"tokenizer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -193,10 +193,39 @@ def batch(
 
 
 @_command
-def models() -> None:
-    """List the architectures that the engine runs."""
-    from twinpod_engine.models.registry import architectures
+@with_flag_groups
+def export(
+    model: Model,
+    out: Annotated[
+        str, typer.Argument(metavar="OUT", help="A new folder, a .tensors file or an s3:// URL.")
+    ],
+    *,
+    weights_file: Annotated[str | None, typer.Option(help="Which of the model's files.")] = None,
+    encryption_keyfile: Annotated[
+        Path | None, typer.Option(help="Encrypt with this key, which is made if it is missing.")
+    ] = None,
+    flags: ModelFlags,
+) -> None:
+    """Write a model's weights in tensorizer's format."""
+    from twinpod_services.cli.fetching import fetch_model
+    from twinpod_services.cli.launch import require_engine_extra
 
+    require_engine_extra()
+    from twinpod_services.cli.export import export_model
+
+    source, options = fetch_model(model, flags, EngineOptions(weights_file=weights_file))
+    print("Wrote", export_model(source, options, out, encryption_keyfile))
+
+
+@_command
+def models(
+    plugin: Annotated[list[str] | None, typer.Option(help="Also load this module or file.")] = None,
+) -> None:
+    """List the architectures that the engine runs, with those of plug-ins."""
+    from twinpod_engine.models.registry import architectures, load_plugin
+
+    for each in plugin or ():
+        load_plugin(each)
     print(*architectures(), sep="\n")
 
 

@@ -10,11 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from twinpod_engine.options import EngineOptions
+from twinpod_services.errors import FatalError
 from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_tokenizers.bundle import TokenizerMode
+from twinpod_tokenizers.errors import InvalidPromptError
+from twinpod_tokenizers.json_text import parse_object
 from twinpod_tokenizers.replies.options import ToolParserOptions
 
-_MODEL_HELP = "A Hugging Face Hub name, or a folder."
+_MODEL_HELP = "A Hugging Face Hub name, a folder, or a .gguf or .tensors file."
 Model = Annotated[str, typer.Argument(envvar="TWINPOD_MODEL", metavar="MODEL", help=_MODEL_HELP)]
 OptionalModel = Annotated[
     str | None,
@@ -44,8 +47,20 @@ class ModelFlags:
     served_model_name: str | None = None
     tokenizer_mode: TokenizerMode = "auto"
     chat_template: str | None = None
-    mm_processor_kwargs: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
     download_dir: Path | None = None
+
+
+def _json_object(flag: str) -> dict[str, Any]:
+    def parse(given: str) -> dict[str, Any]:
+        try:
+            return parse_object(flag, given)
+        except InvalidPromptError as error:
+            raise FatalError(f"{flag} {error.reason}") from None
+
+    return {"parser": parse, "metavar": "JSON"}
 
 
 # For each field of a group: its help, and any bounds. Its type and default are the field's own.
@@ -53,7 +68,23 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "served_model_name": ("The name that requests use. Defaults to MODEL.", {}),
     "tokenizer_mode": ("mistral_common's files, Hugging Face's, or the first that is there.", {}),
     "chat_template": ("A Jinja file, or the template itself, to replace the model's.", {}),
-    "mm_processor_kwargs": ("Image settings to replace the model's, as a JSON object.", {}),
+    "mm_processor_kwargs": (
+        "Image settings to replace the model's, as a JSON object.",
+        _json_object("--mm-processor-kwargs"),
+    ),
+    "revision": ("A branch, tag or commit of a Hub model.", {}),
+    "trust_remote_code": ("Has no effect: no code from a model's repository ever runs.", {}),
+    "weights_file": ("One of the model's files, by name or pattern; or an s3:// URL.", {}),
+    "encryption_keyfile": ("The key to an encrypted tensorizer file.", {}),
+    "hf_overrides": (
+        "Settings to replace config.json's, as a JSON object.",
+        _json_object("--hf-overrides"),
+    ),
+    "plugin": ("A module or a .py file that registers architectures; repeat it for several.", {}),
+    "lora_modules": ("A peft adapter; repeat it for several.", {"metavar": "NAME=PATH"}),
+    "allow_lora_updates": ("Let clients load and unload adapters, from any folder here.", {}),
+    "max_loras": ("The most adapters on the device, and so in a step.", {"min": 1}),
+    "max_lora_rank": ("The highest rank of an adapter.", {"min": 1, "max": 256}),
     "allowed_media_domains": (
         "A host that images may come from; repeat it for several. Unset, any public one.",
         {},
@@ -71,7 +102,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "tool_parser_plugin": ("A Python file that defines another format.", {}),
     "device": ("auto takes a GPU if there is one.", {}),
     "dtype": ("auto is the checkpoint's on a GPU, and float32 on a CPU.", {}),
-    "load_format": ("dummy makes random weights, and downloads none.", {}),
+    "load_format": ("auto takes the first of these that is there. dummy makes random weights.", {}),
     "max_model_len": (
         "The context length. Defaults to the model's, lowered to what the KV cache holds.",
         {"min": 1},

@@ -2,14 +2,14 @@
 
 import gc
 import selectors
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
 
 from twinpod_engine.errors import InvalidSubmissionError, QueueFullError
 from twinpod_engine.report import Capabilities, Load, Report
-from twinpod_engine.submission import Pixels, Submission
+from twinpod_engine.submission import AdapterChange, Pixels, Submission
 from twinpod_services.engine_pod.briefing import Briefing
 from twinpod_services.errors import CallError, Code, invalid
 from twinpod_services.processes import Announce
@@ -28,6 +28,9 @@ class Engine(Protocol):
     def load(self) -> Load: ...
     @property
     def busy(self) -> bool: ...
+    @property
+    def adapters(self) -> Mapping[str, str]: ...
+    def change_adapter(self, change: AdapterChange, /) -> None: ...
     def submit(self, submission: Submission, /) -> None: ...
     def supply(self, id: int, digest: str, pixels: Pixels, /) -> None: ...
     def cancel(self, id: int, /) -> None: ...
@@ -43,6 +46,7 @@ class Started:
     capabilities: Capabilities
     checkpoint_digest: str
     load: Load
+    adapters: Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +54,7 @@ class Orders:
     submissions: Sequence[Submission] = ()
     cancels: Sequence[int] = ()
     pixels: Sequence[tuple[int, str, Pixels]] = ()  # by a submission's id and a digest
+    adapter_changes: Sequence[AdapterChange] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +72,7 @@ def run_loop(start: Start, pipe: Connection, announce: Announce) -> NoReturn:
     # A full collection would otherwise walk all of torch, with every request waiting.
     gc.collect()
     gc.freeze()
-    pipe.send(Started(engine.capabilities, engine.checkpoint_digest, engine.load))
+    pipe.send(Started(engine.capabilities, engine.checkpoint_digest, engine.load, engine.adapters))
     announce()
     orders = selectors.DefaultSelector()
     orders.register(pipe, selectors.EVENT_READ)
@@ -92,5 +97,7 @@ def _obey(engine: Engine, orders: Orders, publish: Callable[[News], object]) -> 
             publish(Refusal(submission.id, CallError(Code.RESOURCE_EXHAUSTED, str(error))))
     for id, digest, pixels in orders.pixels:
         engine.supply(id, digest, pixels)
+    for change in orders.adapter_changes:
+        engine.change_adapter(change)
     for id in orders.cancels:
         engine.cancel(id)

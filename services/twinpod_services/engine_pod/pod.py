@@ -14,11 +14,17 @@ from twinpod_services.ports import Port
 from twinpod_services.processes import Job
 
 
-def engine_pod_jobs(start: Start, source: ModelSource, port: Port) -> list[Job]:
+def engine_pod_jobs(
+    start: Start, source: ModelSource, port: Port, allows_adapter_changes: bool = False
+) -> list[Job]:
     """The parent keeps both ends open. So neither job sees the other die: the parent stops it."""
     server_end, loop_end = multiprocessing.Pipe()
     return [
-        Job("engine pod's server", partial(run_server, source, server_end, port), [port]),
+        Job(
+            "engine pod's server",
+            partial(run_server, source, allows_adapter_changes, server_end, port),
+            [port],
+        ),
         Job("engine", partial(run_loop, start, loop_end)),
     ]
 

@@ -18,12 +18,24 @@ from twinpod_services.ports import Port
 from twinpod_services.processes import Announce, run_until_stopped
 
 
-def run_server(source: ModelSource, pipe: Connection, port: Port, announce: Announce) -> None:
-    run_until_stopped(_serve(source, pipe, port, announce))
+def run_server(
+    source: ModelSource,
+    allows_adapter_changes: bool,
+    pipe: Connection,
+    port: Port,
+    announce: Announce,
+) -> None:
+    run_until_stopped(_serve(source, allows_adapter_changes, pipe, port, announce))
 
 
-async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: Announce) -> None:
-    bundle, switchboard = source.read_bundle(), Switchboard()
+async def _serve(
+    source: ModelSource,
+    allows_adapter_changes: bool,
+    pipe: Connection,
+    port: Port,
+    announce: Announce,
+) -> None:
+    bundle, switchboard = source.read_bundle(), Switchboard(allows_adapter_changes)
     service = EngineService(bundle, switchboard)
     server = PodServer(port, [SERVICE_NAME])
     add_EngineServiceServicer_to_server(service, server.server)
@@ -37,7 +49,7 @@ async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: An
         os.set_blocking(pipe.fileno(), True)  # uvloop has just cleared it; messages go whole.
         await readable.wait()
         started: Started = pipe.recv()
-        switchboard.load = started.load
+        switchboard.load, switchboard.adapters = started.load, started.adapters
         loop.add_reader(pipe, lambda: switchboard.deliver(pipe.recv()))
 
         welcome = Welcome(
@@ -45,6 +57,7 @@ async def _serve(source: ModelSource, pipe: Connection, port: Port, announce: An
             bundle_digests=bundle.digests,
             checkpoint_digest=started.checkpoint_digest,
             capabilities=started.capabilities,
+            adapters=started.adapters,
         )
         service.welcome.set_result(welcome)
         await server.report_serving([SERVICE_NAME, OVERALL])

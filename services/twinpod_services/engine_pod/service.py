@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import NoReturn
 
 import grpc
@@ -30,18 +31,17 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         self._bundle = bundle
         self._switchboard = switchboard
 
-    async def Link(
+    async def Link(  # type: ignore[override]
         self, requests: AsyncIterator[LinkRequest], context: LinkContext
-    ) -> AsyncIterator[LinkResponse]:
+    ) -> None:
         opening = await anext(requests, LinkRequest())
         if (version := opening.hello.protocol_version) != PROTOCOL_VERSION:
             await context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 f"it speaks version {PROTOCOL_VERSION} of the link, and was greeted in {version}",
             )
-        yield LinkResponse(welcome=link_format.write_welcome(await asyncio.shield(self.welcome)))
         try:
-            await self._carry(requests, context)
+            await self._carry(await asyncio.shield(self.welcome), requests, context)
         except CallError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
@@ -52,9 +52,13 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
             for start in range(0, len(data) or 1, _BYTES_A_PIECE):
                 yield FetchBundleResponse(name=name, data=data[start : start + _BYTES_A_PIECE])
 
-    async def _carry(self, requests: AsyncIterator[LinkRequest], context: LinkContext) -> None:
+    async def _carry(
+        self, welcome: Welcome, requests: AsyncIterator[LinkRequest], context: LinkContext
+    ) -> None:
         link = LinkEnd()
-        writer = asyncio.create_task(self._write_frames(link, context))
+        self._switchboard.links.add(link)
+        welcome = replace(welcome, adapters=self._switchboard.adapters)
+        writer = asyncio.create_task(self._write_frames(welcome, link, context))
         try:
             async for request in requests:
                 if not request.HasField("orders"):
@@ -66,7 +70,10 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
             # A write fails only when the stream is gone, which the reads above see too.
             await asyncio.gather(writer, return_exceptions=True)
 
-    async def _write_frames(self, link: LinkEnd, context: LinkContext) -> NoReturn:
+    async def _write_frames(
+        self, welcome: Welcome, link: LinkEnd, context: LinkContext
+    ) -> NoReturn:
+        await context.write(LinkResponse(welcome=link_format.write_welcome(welcome)))
         response = LinkResponse()
         while True:
             response.frame.load.CopyFrom(link_format.write_load(self._switchboard.load))

@@ -2,14 +2,15 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from queue import SimpleQueue
 
 from twinpod.v1 import engine_pb2
 from twinpod_engine.report import Load, Report
+from twinpod_engine.submission import AdapterChange
 from twinpod_services import link_format
 from twinpod_services.engine_pod.loop import News, Orders, Refusal
-from twinpod_services.errors import CallError, invalid
+from twinpod_services.errors import CallError, Code, invalid
 from twinpod_services.outbox import Outbox
 
 # The most that one token can add to a frame: an id, a count and the token, as varints.
@@ -33,6 +34,10 @@ class LinkEnd:
     def send_logprobs(self, run: engine_pb2.LogprobRun) -> None:
         self.outbox.room_for(run.ByteSize()).frame.logprobs.append(run)
 
+    def send_adapters(self, digests: Mapping[str, str]) -> None:
+        adapters = engine_pb2.Adapters(digests=digests)
+        self.outbox.room_for(adapters.ByteSize()).frame.adapters.CopyFrom(adapters)
+
     def ask_for_pixels(self, id: int, digest: str) -> None:
         request = engine_pb2.PixelRequest(id=id, digest=digest)
         self.outbox.room_for(request.ByteSize()).frame.pixel_requests.append(request)
@@ -45,7 +50,10 @@ class LinkEnd:
 class Switchboard:
     """Lives on the server's event loop. Another thread takes the orders from `inbox`."""
 
-    def __init__(self) -> None:
+    def __init__(self, allows_adapter_changes: bool) -> None:
+        self.links: set[LinkEnd] = set()
+        self.adapters: Mapping[str, str] = {}
+        self._allows_adapter_changes = allows_adapter_changes
         self.inbox: SimpleQueue[Orders] = SimpleQueue()
         self.load = Load(running_count=0, waiting_count=0, used_page_count=0, page_count=0)
         self._routes: dict[int, tuple[LinkEnd, int]] = {}  # by the engine's id
@@ -53,28 +61,31 @@ class Switchboard:
 
     def take_orders(self, link: LinkEnd, orders: engine_pb2.Orders) -> None:
         """Raises CallError if the link has broken the protocol, and must be closed."""
-        submissions = []
+        submissions, changes = [], []
         for message in orders.submissions:
-            if message.id in link.engine_ids:
-                raise invalid("id", f"{message.id} is in use on this link")
+            id = self._route(link, message.id)
             try:
-                submission = link_format.read_submission(message, next(self._engine_ids))
+                submissions.append(link_format.read_submission(message, id))
             except CallError as error:
-                link.send_ending(link_format.write_refusal(error, message.id))
-                continue
-            link.engine_ids[message.id] = submission.id
-            self._routes[submission.id] = link, message.id
-            submissions.append(submission)
+                self._deliver_refusal(Refusal(id, error))
+        for change in orders.adapter_changes:
+            id = self._route(link, change.id)
+            if self._allows_adapter_changes:
+                changes.append(AdapterChange(id=id, name=change.name, path=change.path))
+            else:
+                reason = "the engine was not started with --allow-lora-updates"
+                self._deliver_refusal(Refusal(id, CallError(Code.PERMISSION_DENIED, reason)))
         cancels = [link.engine_ids[id] for id in orders.cancels if id in link.engine_ids]
         pixels = [
             (link.engine_ids[each.request.id], each.request.digest, link_format.read_pixels(each))
             for each in orders.pixels
             if each.request.id in link.engine_ids
         ]
-        self.inbox.put(Orders(submissions, cancels, pixels))
+        self.inbox.put(Orders(submissions, cancels, pixels, changes))
 
     def hang_up(self, link: LinkEnd) -> None:
         """Cancel all that the link carried. News of it that is still to come is dropped."""
+        self.links.discard(link)
         cancels = list(link.engine_ids.values())
         link.engine_ids.clear()
         for id in cancels:
@@ -87,6 +98,13 @@ class Switchboard:
         else:
             self._deliver_report(news)
 
+    def _route(self, link: LinkEnd, id: int) -> int:
+        if id in link.engine_ids:
+            raise invalid("id", f"{id} is in use on this link")
+        link.engine_ids[id] = engine_id = next(self._engine_ids)
+        self._routes[engine_id] = link, id
+        return engine_id
+
     def _deliver_refusal(self, refusal: Refusal) -> None:
         if route := self._routes.pop(refusal.id, None):
             link, id = route
@@ -94,6 +112,10 @@ class Switchboard:
 
     def _deliver_report(self, report: Report) -> None:
         self.load = report.load
+        if report.adapters is not None:
+            self.adapters = report.adapters
+            for link in self.links:
+                link.send_adapters(report.adapters)
         for engine_id, logprobs in report.logprobs:
             if route := self._routes.get(engine_id):
                 link, id = route

@@ -163,6 +163,8 @@ class Generation(Sampling, ForModel):
     """Only requests with equal salts share cached prefixes."""
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    lora_path: str | Many[str | None] = ""
+    """A loaded adapter's name, as an alternative to `model`; or one for each prompt."""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -225,6 +227,15 @@ class Tokenize(Chat, ForModel, WithImages):
 
     prompt: str | None = None
     add_special_tokens: bool = True
+
+
+class UnloadAdapter(ForModel):
+    lora_name: str
+
+
+class LoadAdapter(UnloadAdapter):
+    lora_path: str
+    """A folder that peft saved, as the engines see it."""
 
 
 class Detokenize(ForModel):

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from twinpod_services.gateway import bodies, envelope
 from twinpod_services.gateway.envelope import Events, Json, Pieces
-from twinpod_services.gateway.to_calls import chat_call
+from twinpod_services.gateway.to_calls import chat_call, models_for
 from twinpod_services.tokenizer_pod.calls import Part, ScoredToken
 from twinpod_services.tokenizer_pod.generation import generate
 from twinpod_services.tokenizer_pod.served_model import ServedModel
@@ -14,6 +14,7 @@ from twinpod_tokenizers.replies.reader import CallDelta, Findings
 
 async def complete_chat(model: ServedModel, body: bodies.ChatCompletion) -> Json | Events:
     """Answer a chat, with tools and structured output."""
+    [model] = models_for(model, body, 1)
     parts = generate(model, chat_call(body), pacer=None)
     if body.stream:
         head = envelope.heading("chatcmpl", "chat.completion.chunk", model.name)

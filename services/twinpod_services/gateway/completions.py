@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from twinpod_services.gateway import bodies, envelope
 from twinpod_services.gateway.envelope import Events, Json, Pieces, token_text
-from twinpod_services.gateway.to_calls import completion_calls
+from twinpod_services.gateway.to_calls import completion_calls, models_for
 from twinpod_services.tokenizer_pod.calls import GenerateCall, Part, ScoredToken, Summary
 from twinpod_services.tokenizer_pod.generation import generate
 from twinpod_services.tokenizer_pod.served_model import ServedModel
@@ -20,7 +20,8 @@ from twinpod_tokenizers.vocabulary import Vocabulary
 async def complete(model: ServedModel, body: bodies.Completion) -> Json | Events:
     """Continue one or more prompts, of text or of ids."""
     calls = completion_calls(body)
-    streams = [_pieces(model, call, body, number * body.n) for number, call in enumerate(calls)]
+    models = models_for(model, body, len(calls))
+    streams = [_pieces(models[i], call, body, i * body.n) for i, call in enumerate(calls)]
     pieces = streams[0] if len(streams) == 1 else _merged(streams)
     head = envelope.heading("cmpl", "text_completion", model.name)
     if body.stream:

@@ -33,6 +33,7 @@ class Route:
 
 
 _GENERATION = {"prompt.images": "images", "sampling": ""}
+_ADAPTER = {"name": "lora_name", "path": "lora_path"}
 _CHAT = {
     "prompt.chat.template_arguments": "chat_template_kwargs",
     **{f"prompt.chat.{name}": name for name in bodies.Chat.model_fields},
@@ -52,6 +53,8 @@ ROUTES = {
         bodies.Embeddings, unary.embed, {"inputs[0].images": "images", "inputs": "input"}
     ),
     "/v1/rerank": Route(bodies.Rerank, unary.rerank, {}),
+    "/v1/load_lora_adapter": Route(bodies.LoadAdapter, unary.load_adapter, _ADAPTER),
+    "/v1/unload_lora_adapter": Route(bodies.UnloadAdapter, unary.unload_adapter, _ADAPTER),
     "/tokenize": Route(bodies.Tokenize, unary.tokenize, _CHAT | {"prompt.images": "images"}),
     "/detokenize": Route(bodies.Detokenize, unary.detokenize, {"token_ids": "tokens"}),
 }

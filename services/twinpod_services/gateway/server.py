@@ -22,6 +22,7 @@ from twinpod_services.tokenizer_pod.offloading import run_sized
 _STATUSES = {
     Code.INVALID_ARGUMENT: (400, "invalid_request_error", None),
     Code.NOT_FOUND: (404, "invalid_request_error", "model_not_found"),
+    Code.PERMISSION_DENIED: (403, "permission_error", None),
     Code.RESOURCE_EXHAUSTED: (429, "rate_limit_error", "queue_full"),
     Code.UNAVAILABLE: (503, "server_error", "unavailable"),
 }
@@ -61,7 +62,7 @@ def _application(catalog: Catalog, is_ready: Callable[[], bool]) -> web.Applicat
         return _json({"status": "SERVING" if ready else "NOT_SERVING"}, 200 if ready else 503)
 
     async def models(request: web.Request) -> web.Response:
-        return _json({"object": "list", "data": [unary.describe(catalog.find(""))]})
+        return _json({"object": "list", "data": list(map(unary.describe, catalog.listing("")))})
 
     async def model(request: web.Request) -> web.Response:
         return _json(unary.describe(catalog.find(request.match_info["name"])))

@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any, cast
 
-from twinpod_services.errors import invalid
+from twinpod_services.errors import CallError, Code, invalid
 from twinpod_services.gateway import bodies
 from twinpod_services.tokenizer_pod import limits
 from twinpod_services.tokenizer_pod.calls import GenerateCall, ToolChoice, ToolMode
+from twinpod_services.tokenizer_pod.served_model import ServedModel
 from twinpod_tokenizers.prompts import (
     ChatPrompt,
     FillInMiddlePrompt,
@@ -64,6 +65,17 @@ def completion_calls(body: bodies.Completion) -> list[GenerateCall]:
         "prompt_logprobs": body.logprobs if body.echo else None,
     }
     return [_call(body, prompt=prompt, **settings) for prompt in given]
+
+
+def models_for(model: ServedModel, body: bodies.Generation, count: int) -> list[ServedModel]:
+    """One for each prompt."""
+    names = [body.lora_path] * count if isinstance(body.lora_path, str) else body.lora_path
+    if len(names) != count:
+        raise invalid("lora_path", f"has {len(names)} entries, for {count} prompts")
+    models = [model.adapted(name) if name else model for name in names]
+    if any(each is None for each in models):
+        raise CallError(Code.NOT_FOUND, "is not the name of a loaded adapter", "lora_path")
+    return [each for each in models if each is not None]
 
 
 def prompts(

@@ -8,7 +8,7 @@ import numpy as np
 from twinpod_services.errors import invalid
 from twinpod_services.gateway import bodies, to_calls
 from twinpod_services.gateway.envelope import Json
-from twinpod_services.tokenizer_pod import embedding, reranking, tokenization
+from twinpod_services.tokenizer_pod import adapters, embedding, reranking, tokenization
 from twinpod_services.tokenizer_pod.calls import EmbedCall, RerankCall, Summary
 from twinpod_services.tokenizer_pod.offloading import run_sized
 from twinpod_services.tokenizer_pod.served_model import ServedModel
@@ -71,6 +71,18 @@ async def detokenize(model: ServedModel, body: bodies.Detokenize) -> Json:
     return {"prompt": await tokenization.detokenize(model, body.tokens, skip_special_tokens=skip)}
 
 
+async def load_adapter(model: ServedModel, body: bodies.LoadAdapter) -> Json:
+    """Load a LoRA adapter, on engines that allow it."""
+    await adapters.load_adapter(model, body.lora_name, body.lora_path)
+    return {"id": body.lora_name, "object": "model", "parent": model.base_name}
+
+
+async def unload_adapter(model: ServedModel, body: bodies.UnloadAdapter) -> Json:
+    """Unload a LoRA adapter, on engines that allow it."""
+    await adapters.unload_adapter(model, body.lora_name)
+    return {"id": body.lora_name, "object": "model", "deleted": True}
+
+
 def describe(model: ServedModel) -> Json:
     return {
         "id": model.name,
@@ -78,6 +90,7 @@ def describe(model: ServedModel) -> Json:
         "created": 0,
         "owned_by": "twinpod",
         "max_model_len": _context_length(model),
+        "parent": model.base_name if model.adapter else None,
     }
 
 

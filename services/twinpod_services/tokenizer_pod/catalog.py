@@ -51,11 +51,17 @@ class Catalog:
         """An empty name means the only model."""
         if self.model is None:
             raise CallError(Code.UNAVAILABLE, "no model is loaded yet")
-        if name not in ("", self.model.name):
-            raise CallError(
-                Code.NOT_FOUND, f"is not served here; this pod serves {self.model.name}", "model"
-            )
-        return self.model
+        if name in ("", self.model.name):
+            return self.model
+        if adapted := self.model.adapted(name):
+            return adapted
+        names = ", ".join(model.name for model in self.listing(""))
+        raise CallError(Code.NOT_FOUND, f"is not served here; this pod serves {names}", "model")
+
+    def listing(self, name: str) -> list[ServedModel]:
+        """An empty name means all."""
+        model = self.find(name)
+        return [model, *map(self.find, () if name else model.adapter_names)]
 
     async def load_given_model(self) -> None:
         if self._source is not None:

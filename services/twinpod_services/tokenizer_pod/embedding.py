@@ -1,13 +1,13 @@
 """Answers an Embed call: one submission for each input, and one reply when all have ended."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 
-from twinpod_engine.report import Capabilities, Ending, Logprobs
+from twinpod_engine.report import Capabilities
 from twinpod_engine.submission import Embedding, Pixels, Submission
 from twinpod_engine.validation import validate
-from twinpod_services.errors import CallError, invalid
+from twinpod_services.errors import invalid
 from twinpod_services.tokenizer_pod.calls import EmbedCall, Embeddings, Summary
+from twinpod_services.tokenizer_pod.endings import Endings
 from twinpod_services.tokenizer_pod.images import Encoded
 from twinpod_services.tokenizer_pod.limits import (
     check_input_count,
@@ -47,20 +47,18 @@ async def embed(model: ServedModel, call: EmbedCall) -> Embeddings:
 async def embed_all(
     model: ServedModel, submissions: Sequence[Submission], pixels: Mapping[str, Pixels]
 ) -> Embeddings:
-    batch = _Batch(len(submissions))
+    batch = Endings(len(submissions))
     links: dict[int, Link] = {}
     try:
         for submission in submissions:
             links[submission.id] = link = model.choose_link()
             link.submit(submission, batch, pixels)
-        await batch.settled.wait()
+        ended = await batch.wait()
     finally:
         for id, link in links.items():
             link.cancel(id)
-    if batch.failure is not None:
-        raise batch.failure
 
-    endings = [batch.endings[submission.id] for submission in submissions]
+    endings = [ended[submission.id] for submission in submissions]
     summary = Summary.of(
         endings,
         prompt=sum(len(submission.prompt) for submission in submissions),
@@ -90,31 +88,8 @@ def _submissions(
                 task=task,
                 cache_salt=call.cache_salt,
                 images=encoded.spans,
+                adapter=model.adapter,
             )
             validate(submission, capabilities)
         submissions.append(submission)
     return submissions
-
-
-class _Batch:
-    """Receives every input's ending. It is settled by the last, or by the first failure."""
-
-    def __init__(self, size: int) -> None:
-        self.endings: dict[int, Ending] = {}
-        self.failure: CallError | None = None
-        self.settled = asyncio.Event()
-        self._size = size
-
-    def take_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
-        raise AssertionError("an embedding has no logprobs")
-
-    def take_tokens(self, token_ids: Sequence[int]) -> None:
-        raise AssertionError("an embedding yields no tokens")
-
-    def end(self, ending: Ending | CallError) -> None:
-        if isinstance(ending, Ending):
-            self.endings[ending.id] = ending
-        else:
-            self.failure = self.failure or ending
-        if self.failure is not None or len(self.endings) == self._size:
-            self.settled.set()

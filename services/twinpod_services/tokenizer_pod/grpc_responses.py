@@ -113,6 +113,7 @@ def write_model(model: ServedModel) -> model_pb2.Model:
     capabilities = model.capabilities() if model.links else None
     return model_pb2.Model(
         name=model.name,
+        base_model=model.base_name if model.adapter else "",
         abilities=[_ABILITIES[ability] for ability in model.abilities],
         embedding_size=capabilities.embedding_size if capabilities else 0,
         limits=model_pb2.Limits(

@@ -8,7 +8,19 @@ import grpc
 from google.protobuf.message import Message
 from grpc_status import rpc_status
 
-from twinpod.v1 import embed_pb2_grpc, generate_pb2_grpc, model_pb2_grpc, tokenize_pb2_grpc
+from twinpod.v1 import (
+    adapter_pb2_grpc,
+    embed_pb2_grpc,
+    generate_pb2_grpc,
+    model_pb2_grpc,
+    tokenize_pb2_grpc,
+)
+from twinpod.v1.adapter_pb2 import (
+    LoadAdapterRequest,
+    LoadAdapterResponse,
+    UnloadAdapterRequest,
+    UnloadAdapterResponse,
+)
 from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from twinpod.v1.generate_pb2 import GenerateRequest, GenerateResponse
 from twinpod.v1.model_pb2 import ListModelsRequest, ListModelsResponse
@@ -20,6 +32,7 @@ from twinpod.v1.tokenize_pb2 import (
 )
 from twinpod_services.errors import CallError
 from twinpod_services.tokenizer_pod import grpc_requests, grpc_responses, tokenization
+from twinpod_services.tokenizer_pod.adapters import load_adapter, unload_adapter
 from twinpod_services.tokenizer_pod.catalog import Catalog
 from twinpod_services.tokenizer_pod.embedding import embed
 from twinpod_services.tokenizer_pod.generation import generate
@@ -35,6 +48,7 @@ SERVICES = {
     "twinpod.v1.EmbedService": {Ability.EMBED, Ability.RERANK},
     "twinpod.v1.TokenizeService": {Ability.TOKENIZE},
     "twinpod.v1.ModelService": {Ability.TOKENIZE},
+    "twinpod.v1.AdapterService": {Ability.GENERATE, Ability.EMBED},
 }
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -46,6 +60,7 @@ class PublicServices(
     embed_pb2_grpc.EmbedServiceServicer,
     tokenize_pb2_grpc.TokenizeServiceServicer,
     model_pb2_grpc.ModelServiceServicer,
+    adapter_pb2_grpc.AdapterServiceServicer,
 ):
     """gRPC cancels a handler's task when its client hangs up or its deadline passes."""
 
@@ -58,6 +73,7 @@ class PublicServices(
         embed_pb2_grpc.add_EmbedServiceServicer_to_server(self, server)
         tokenize_pb2_grpc.add_TokenizeServiceServicer_to_server(self, server)
         model_pb2_grpc.add_ModelServiceServicer_to_server(self, server)
+        adapter_pb2_grpc.add_AdapterServiceServicer_to_server(self, server)
 
     # Were this a generator, a cancel that came during a write would leave it suspended, and the
     # engine running, until the garbage collector closed it.
@@ -111,8 +127,22 @@ class PublicServices(
 
     async def ListModels(self, request: ListModelsRequest, context: Context) -> ListModelsResponse:
         async with _reporting_errors(context):
-            model = self._catalog.find(request.model)
-            return ListModelsResponse(models=[grpc_responses.write_model(model)])
+            models = self._catalog.listing(request.model)
+            return ListModelsResponse(models=map(grpc_responses.write_model, models))
+
+    async def LoadAdapter(
+        self, request: LoadAdapterRequest, context: Context
+    ) -> LoadAdapterResponse:
+        async with _reporting_errors(context):
+            await load_adapter(self._catalog.find(request.model), request.name, request.path)
+            return LoadAdapterResponse()
+
+    async def UnloadAdapter(
+        self, request: UnloadAdapterRequest, context: Context
+    ) -> UnloadAdapterResponse:
+        async with _reporting_errors(context):
+            await unload_adapter(self._catalog.find(request.model), request.name)
+            return UnloadAdapterResponse()
 
 
 async def _read(request: Message, read: Callable[[], Call]) -> Call:

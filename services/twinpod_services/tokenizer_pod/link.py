@@ -9,7 +9,14 @@ from typing import NoReturn, Protocol
 
 import grpc
 
-from twinpod.v1.engine_pb2 import FetchBundleRequest, Frame, Hello, LinkRequest, LinkResponse
+from twinpod.v1.engine_pb2 import (
+    AdapterChange,
+    FetchBundleRequest,
+    Frame,
+    Hello,
+    LinkRequest,
+    LinkResponse,
+)
 from twinpod.v1.engine_pb2_grpc import EngineServiceStub
 from twinpod_engine.report import Ending, Logprobs
 from twinpod_engine.submission import Pixels, Submission
@@ -42,6 +49,7 @@ class Receiver(Protocol):
 class Link:
     def __init__(self, channel: grpc.aio.Channel, stream: Stream, welcome: Welcome) -> None:
         self.welcome = welcome
+        self.adapters = welcome.adapters
         self._channel = channel
         self._stream = stream
         self._outbox = Outbox(LinkRequest)
@@ -63,6 +71,11 @@ class Link:
             self._pixels[submission.id] = pixels
         message = link_format.write_submission(submission)
         self._outbox.room_for(message.ByteSize()).orders.submissions.append(message)
+
+    def change_adapter(self, name: str, path: str, receiver: Receiver) -> None:
+        change = AdapterChange(id=new_submission_id(), name=name, path=path)
+        self._receivers[change.id] = receiver
+        self._outbox.room_for(change.ByteSize()).orders.adapter_changes.append(change)
 
     def cancel(self, id: int) -> None:
         if id in self._receivers:
@@ -93,6 +106,8 @@ class Link:
             await self._stream.write(await self._outbox.take())
 
     def _dispatch(self, frame: Frame) -> None:
+        if frame.HasField("adapters"):
+            self.adapters = dict(frame.adapters.digests)
         for run in frame.logprobs:
             self._receivers[run.id].take_logprobs(link_format.read_logprobs(run))
         token_ids = frame.token_ids[:]

@@ -60,6 +60,7 @@ def prepare(
             task=replace(task, choice=index),
             cache_salt=call.cache_salt,
             images=encoded.spans,
+            adapter=model.adapter,
         )
         for index in range(call.n)
     ]

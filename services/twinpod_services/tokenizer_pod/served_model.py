@@ -1,6 +1,6 @@
 """One model as a worker knows it: its tokenizer, its defaults and the engines that run it."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Self
 
@@ -33,6 +33,8 @@ class Ability(Enum):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServedModel:
     name: str
+    base_name: str
+    adapter: str = ""  # its digest, where this is the model as an adapter makes it
     bundle_digests: dict[str, str]
     tokenizer: Tokenizer
     tool_parser: ToolParser | None
@@ -56,6 +58,7 @@ class ServedModel:
         }
         return cls(
             name=name,
+            base_name=name,
             bundle_digests=bundle.digests,
             tokenizer=tokenizer,
             tool_parser=choose_tool_parser(parsers, tokenizer),
@@ -81,15 +84,27 @@ class ServedModel:
         }
         return [ability for ability in able if able[ability]]
 
+    @property
+    def adapter_names(self) -> list[str]:
+        return sorted({name for link in self.links for name in link.adapters})
+
+    def adapted(self, name: str) -> Self | None:
+        """It shares this model's links."""
+        digest = next((link.adapters[name] for link in self.links if name in link.adapters), None)
+        return None if digest is None else replace(self, name=name, adapter=digest)
+
     def capabilities(self) -> Capabilities:
         """What every engine can do. They run one checkpoint, so only their contexts can differ."""
-        offers = (link.welcome.capabilities for link in self._live_links())
+        offers = (link.welcome.capabilities for link in self.live_links())
         return min(offers, key=lambda offer: offer.context_length)
 
     def choose_link(self) -> Link:
-        return min(self._live_links(), key=lambda link: link.load)
+        return min(self.live_links(), key=lambda link: link.load)
 
-    def _live_links(self) -> list[Link]:
-        if not self.links:
+    def live_links(self) -> list[Link]:
+        links = self.links
+        if self.adapter:
+            links = [link for link in links if self.adapter in link.adapters.values()]
+        if not links:
             raise CallError(Code.UNAVAILABLE, f"no engine for {self.name} is connected")
-        return self.links
+        return links

@@ -17,6 +17,14 @@ def test_packed_texts_do_not_see_each_other(bert):
         assert_vector(reply, final_states(bert.reference, reply.submission.prompt).mean(0))
 
 
+def test_xlm_roberta_counts_positions_from_after_its_padding(tmp_path):
+    reference = save_tiny_model(tmp_path, "xlm-roberta", type_vocab_size=1)
+    engine = start_on_cpu(tmp_path)
+    assert engine.capabilities.context_length == 510
+    for reply in serve(engine, embedding(random_tokens(7)), embedding(random_tokens(510))):
+        assert_vector(reply, final_states(reference, reply.submission.prompt).mean(0))
+
+
 def test_tensor_names_may_carry_the_prefix_of_a_model_with_a_head(tmp_path):
     reference = save_tiny_model(tmp_path, "bert")
     with editing_tensors(tmp_path) as tensors:

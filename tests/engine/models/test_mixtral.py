@@ -1,4 +1,4 @@
-"""Mixtral's checkpoint layout. Its logits are checked with the variants in test_llama.py."""
+"""Mixtral's checkpoint layout. Its logits are checked with the variants in test_decoders.py."""
 
 import pytest
 

@@ -4,6 +4,7 @@ On a GPU it runs in bfloat16, with CUDA graphs. Elsewhere Triton's interpreter r
 scenarios in float32. Lengths are counted in pages, which are far shorter in the interpreter.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
@@ -133,10 +134,13 @@ def noting_compiles(names):
 def save_checkpoint(machine, folder, architecture, **settings):
     dtype = getattr(torch, machine.dtype)
     positions = CONTEXT_PAGES * machine.page
-    save_tiny_model(
+    made = save_tiny_model(
         folder, architecture, dtype=dtype, max_position_embeddings=positions, **settings
     )
-    loader = AutoModel if architecture == "bert" else AutoModelForCausalLM
+    if architecture == "xverse":
+        exact = copy.deepcopy(made).to(machine.device, torch.float32)
+        return Checkpoint(folder, exact, made.to(machine.device))
+    loader = AutoModel if "bert" in architecture else AutoModelForCausalLM
     exact, rounded = (
         loader.from_pretrained(folder, dtype=each, attn_implementation="eager").to(machine.device)
         for each in (torch.float32, dtype)

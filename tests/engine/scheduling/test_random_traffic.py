@@ -102,7 +102,10 @@ def test_the_traffic_reaches_every_mechanism(runs):
         return admissions > len({id for plan in traffic.plans for id in plan.ids})
 
     endings = [reply.ending for traffic in runs for reply in traffic.replies.values()]
-    assert {ending.outcome for ending in endings} == set(Outcome) - {Outcome.FAILED}
+    assert {ending.outcome for ending in endings} == set(Outcome) - {
+        Outcome.FAILED,
+        Outcome.CHANGED,
+    }
     assert sum(ending.cached_token_count > 0 for ending in endings) > 500
     assert sum(map(preempts, runs)) > 20
     assert sum(any(plan.shared_prefixes for plan in traffic.plans) for traffic in runs) > 20

@@ -8,8 +8,9 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from twinpod_tokenizers.bundle import Bundle
+from twinpod_tokenizers.bundle import Bundle, tiktoken_file_name
 from twinpod_tokenizers.errors import BundleError
+from twinpod_tokenizers.huggingface.byte_pairs import convert_tiktoken
 
 # transformers rebuilds some pipelines from `tokenizer_class`, whatever tokenizer.json says. It
 # goes by that name for these model types; for the rest it takes the file as saved.
@@ -89,6 +90,9 @@ def _read_backend(bundle: Bundle, config: dict[str, Any]) -> tuple[tokenizers.To
         rebuilt = bundle.settings("config.json").get("model_type") in _REBUILT_MODEL_TYPES
         mislabelled = family == "Llama" and isinstance(backend.decoder, decoders.ByteLevel)
         return backend, family if rebuilt and not mislabelled else ""
+
+    if name := tiktoken_file_name(bundle.files):
+        return convert_tiktoken(bundle.files[name], config), ""
 
     model: models.Model
     with bundle.unpacked() as folder:

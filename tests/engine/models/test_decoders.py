@@ -1,4 +1,4 @@
-"""Llama, Mistral and Mixtral on the PyTorch kernels, against transformers."""
+"""Every decoder on the PyTorch kernels, against transformers."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from tests.engine.driving import (
     start_on_cpu,
 )
 from tests.engine.reference import assert_greedy, reply_logits
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import OTHER_DECODERS, save_tiny_model
 from twinpod_kernels.kernel_set import pytorch_kernels
 
 VARIANTS = {
@@ -29,6 +29,7 @@ VARIANTS = {
     "sliding window": {"sliding_window": 11},
     "mixtral": {"architecture": "mixtral", "num_local_experts": 4},
     "11 experts": {"architecture": "mixtral", "num_local_experts": 11, "num_experts_per_tok": 3},
+    **OTHER_DECODERS,
 }
 
 
@@ -80,6 +81,13 @@ def test_preemption_changes_no_token(variant):
     engine = start_on_cpu(folder, block_size=4, num_gpu_blocks_override=14)
     submissions = [generation(random_tokens(9, seed), 20) for seed in range(3)]
     assert_greedy(reference, serve_with_preemption(engine, *submissions))
+
+
+def test_falcon_40b_loads_from_a_config_that_does_not_count_its_norms(tmp_path):
+    reference = save_tiny_model(tmp_path, **OTHER_DECODERS["falcon 40b"])
+    with editing_json(tmp_path / "config.json") as config:
+        del config["num_ln_in_parallel_attn"]
+    assert_greedy(reference, serve(start_on_cpu(tmp_path), generation(random_tokens(9), 5)))
 
 
 def test_a_window_applies_only_to_the_layers_that_the_config_names(tmp_path):

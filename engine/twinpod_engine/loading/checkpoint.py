@@ -1,0 +1,66 @@
+"""A checkpoint in any format, as transformers would have saved it: its settings and its tensors."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from twinpod_engine.checkpoint_files import choose_weight_files
+from twinpod_engine.errors import StartError
+from twinpod_engine.loading import mistral
+from twinpod_engine.loading.settings import read_json
+from twinpod_engine.loading.shards import Tensors, read_pickles, read_safetensors
+from twinpod_engine.options import EngineOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    settings: dict[str, Any]  # config.json's, with --hf-overrides over them
+    tensors: Tensors | None  # read as they are taken; None for random weights
+
+
+def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
+    format, names = choose_weight_files((path.name for path in folder.glob("*")), options)
+    paths = [folder / name for name in names]
+    tensors: Tensors | None
+    if format == "gguf":
+        require_extra("gguf")
+        from twinpod_engine.loading.gguf import read_gguf
+
+        settings, tensors = read_gguf(paths[0])
+    elif format == "mistral":
+        settings = mistral.read_params(folder / "params.json")
+        tensors = mistral.renamed(read_safetensors(paths), settings)
+    else:
+        is_native = (folder / "params.json").exists() and not (folder / "config.json").exists()
+        if is_native:
+            settings = mistral.read_params(folder / "params.json")
+        else:
+            settings = read_json(folder / "config.json")
+        tensors = _read_tensors(format, paths, options)
+    return Checkpoint(_merged(settings, options.hf_overrides or {}), tensors)
+
+
+def require_extra(name: str) -> None:
+    if find_spec(name) is None:
+        raise StartError(f"this format needs {name}: pip install 'twinpod[{name}]'")
+
+
+def _read_tensors(format: str, paths: list[Path], options: EngineOptions) -> Tensors | None:
+    if format == "tensorizer":
+        require_extra("tensorizer")
+        from twinpod_engine.loading.tensorizer import read_tensorizer
+
+        source = str(paths[0] if paths else options.weights_file)
+        return read_tensorizer(source, options.encryption_keyfile)
+    if format == "dummy":
+        return None
+    return read_pickles(paths) if format == "pt" else read_safetensors(paths)
+
+
+def _merged(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(settings)
+    for name, value in overrides.items():
+        both_nest = isinstance(value, dict) and isinstance(settings.get(name), dict)
+        merged[name] = _merged(settings[name], value) if both_nest else value
+    return merged

@@ -1,0 +1,141 @@
+"""Mistral's own layout, params.json and consolidated.safetensors, in transformers' terms."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from twinpod_engine.errors import StartError
+from twinpod_engine.loading.settings import read_json
+from twinpod_engine.loading.shards import Tensors
+
+_RENAMES = {
+    r"^tok_embeddings": "embed_tokens",
+    r"^output": "lm_head",
+    r"\.attention\.w([qkvo])\.": r".attention.\1_proj.",
+    r"\.feed_forward\.w1\.": ".feed_forward.gate_proj.",
+    r"\.feed_forward\.w2\.": ".feed_forward.down_proj.",
+    r"\.feed_forward\.w3\.": ".feed_forward.up_proj.",
+    r"^(layers\.\d+)\.attention\.": r"\1.self_attn.",
+    r"^(layers\.\d+)\.attention_norm": r"\1.input_layernorm",
+    r"^(layers\.\d+)\.ffn_norm": r"\1.post_attention_layernorm",
+    r"^(layers\.\d+)\.feed_forward\.(gate|experts)\.": r"\1.block_sparse_moe.\2.",
+    r"^(layers\.\d+)\.feed_forward\.": r"\1.mlp.",
+    r"^vision_language_adapter\.w_in": "multi_modal_projector.linear_1",
+    r"^vision_language_adapter\.w_out": "multi_modal_projector.linear_2",
+    r"^patch_merger": "multi_modal_projector.patch_merger",
+    r"^pre_mm_projector_norm": "multi_modal_projector.norm",
+    r"\.qscale_weight$": ".weight_scale_inv",
+    r"\.qscale_act$": ".activation_scale",
+}
+_TOWER_SETTINGS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+def read_params(path: Path) -> dict[str, Any]:
+    params = read_json(path)
+    try:
+        text = _decoder_settings(params)
+        tower = params.get("vision_encoder")
+        return _with_tower(text, tower) if tower else text
+    except KeyError as error:
+        raise StartError(f"{path} lacks {error.args[0]}") from None
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise StartError(f"{path} is not valid: {error}") from None
+
+
+def renamed(tensors: Tensors, settings: dict[str, Any]) -> Tensors:
+    for name, tensor in tensors:
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            half = "vision_config" if name.startswith("vision_encoder") else "text_config"
+            tensor = halves_from_pairs(tensor, settings.get(half, settings)["head_dim"])
+        yield name, tensor
+
+
+def halves_from_pairs(rows: Tensor, head_size: int) -> Tensor:
+    """There, rope turns a head's neighbours together. Here, its two halves."""
+    if len(rows) % head_size:
+        return rows  # The loader will say what is wrong with its shape.
+    return rows.reshape(-1, head_size // 2, 2, *rows.shape[1:]).transpose(1, 2).reshape(rows.shape)
+
+
+def _decoder_settings(params: dict[str, Any]) -> dict[str, Any]:
+    scheme = (params.get("quantization") or {}).get("qformat_weight", "fp8_e4m3")
+    if scheme != "fp8_e4m3":
+        raise StartError(f"quantized checkpoints ({scheme}) are not supported")
+    settings = {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "dtype": "bfloat16",
+        "vocab_size": params["vocab_size"],
+        "hidden_size": params["dim"],
+        "intermediate_size": params["hidden_dim"],
+        "num_hidden_layers": params["n_layers"],
+        "num_attention_heads": params["n_heads"],
+        "num_key_value_heads": params["n_kv_heads"],
+        "head_dim": params.get("head_dim") or params["dim"] // params["n_heads"],
+        "rms_norm_eps": params["norm_eps"],
+        "max_position_embeddings": (
+            params.get("max_position_embeddings") or params.get("max_seq_len") or 128_000
+        ),
+        "tie_word_embeddings": params.get("tied_embeddings", False),
+        "rope_parameters": _rope_settings(params),
+        **_window_settings(params),
+    }
+    if "llama_4_scaling_beta" in settings["rope_parameters"]:
+        settings |= {"architectures": ["Ministral3ForCausalLM"], "model_type": "ministral3"}
+    if experts := params.get("moe"):
+        settings |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+        settings["num_local_experts"] = experts["num_experts"]
+        settings["num_experts_per_tok"] = experts["num_experts_per_tok"]
+    return settings
+
+
+def _rope_settings(params: dict[str, Any]) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": params.get("rope_theta", 1e6)}
+    length = "original_max_position_embeddings"
+    if yarn := params.get("yarn"):
+        rope |= {"rope_type": "yarn", "factor": float(yarn["factor"]), length: yarn[length]}
+        rope |= {"beta_fast": float(yarn["beta"]), "beta_slow": float(yarn["alpha"])}
+        if not yarn.get("apply_scale", True):
+            rope["attention_factor"] = 1.0
+    if scaling := params.get("llama_4_scaling"):
+        if rope.setdefault(length, scaling[length]) != scaling[length]:
+            raise StartError(f"yarn and llama_4_scaling must have the same {length}")
+        rope["llama_4_scaling_beta"] = scaling["beta"]
+    return rope
+
+
+def _window_settings(params: dict[str, Any]) -> dict[str, Any]:
+    """A list of windows repeats over the layers."""
+    windows = params.get("sliding_window")
+    if not isinstance(windows, list):
+        return {"sliding_window": windows}
+    if len(sizes := set(filter(None, windows))) > 1:
+        raise StartError(f"sliding_window is {windows}; its windows must be of one size")
+    kinds = ["sliding_attention" if window else "full_attention" for window in windows]
+    layers = [kinds[index % len(kinds)] for index in range(params["n_layers"])]
+    return {"sliding_window": max(sizes, default=None), "layer_types": layers}
+
+
+def _with_tower(text: dict[str, Any], tower: dict[str, Any]) -> dict[str, Any]:
+    vision = {name: tower[name] for name in (*_TOWER_SETTINGS, "patch_size", "rope_theta")}
+    vision["head_dim"] = tower["hidden_size"] // tower["num_attention_heads"]
+    settings = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "model_type": "llava",
+        "text_config": text,
+        "vision_config": vision | {"model_type": "pixtral", "hidden_act": "silu"},
+        "vision_feature_layer": -1,
+        "vision_feature_select_strategy": "full",
+        "multimodal_projector_bias": tower.get("adapter_bias", True),
+    }
+    if tower.get("mm_projector_id") == "patch_merge":
+        settings |= {
+            "architectures": ["Mistral3ForConditionalGeneration"],
+            "model_type": "mistral3",
+        }
+        settings["spatial_merge_size"] = tower["spatial_merge_size"]
+    return settings

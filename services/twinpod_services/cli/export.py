@@ -1,0 +1,53 @@
+"""`twinpod export`: writes a model's weights as one tensorizer file."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from twinpod_engine.checkpoint_files import checkpoint_file_names
+from twinpod_engine.loading.checkpoint import open_checkpoint, require_extra
+from twinpod_engine.options import EngineOptions
+from twinpod_services.errors import FatalError
+from twinpod_services.model_source import ModelSource
+
+
+def export_model(
+    source: ModelSource, options: EngineOptions, out: str, keyfile: Path | None
+) -> str:
+    """Give where the weights went. A folder also gets all else that serving needs."""
+    require_extra("tensorizer")
+    from twinpod_engine.loading.tensorizer import write_tensorizer
+
+    checkpoint = open_checkpoint(source.folder, options)
+    assert checkpoint.tensors is not None
+    is_folder = not out.startswith("s3://") and not out.endswith(".tensors")
+    target = str(Path(out, "model.tensors")) if is_folder else out
+    try:
+        if Path(target).exists() or (is_folder and any(Path(out).glob("*"))):
+            raise FatalError(f"{out} exists already; choose a new name")
+        if is_folder:
+            Path(out).mkdir(parents=True, exist_ok=True)
+        with tqdm(checkpoint.tensors, "Writing", unit=" tensors", disable=None) as tensors:
+            write_tensorizer(iter(tensors), target, keyfile)
+        if is_folder:
+            _copy_settings(source, options, Path(out))
+            Path(out, "config.json").write_text(json.dumps(checkpoint.settings, indent=2))
+    except OSError as error:
+        raise FatalError(f"cannot write {out}: {error}") from error
+    return target
+
+
+def _copy_settings(source: ModelSource, options: EngineOptions, out: Path) -> None:
+    files = source.read_bundle().files
+    for name, data in files.items():
+        (out / name).write_bytes(data)
+    paths = [] if source.gguf_file else source.folder.rglob("*.json")
+    names = [path.relative_to(source.folder).as_posix() for path in paths]
+    for name in set(checkpoint_file_names(names, replace(options, load_format="dummy"))) - set(
+        files
+    ):
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source.folder / name, out / name)

@@ -1,0 +1,63 @@
+"""Builds a byte-level BPE pipeline from a bare vocabulary: tiktoken's, or a GGUF file's."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, pre_tokenizers
+
+from twinpod_tokenizers.errors import BundleError
+
+# How text is cut before any merge. Each is a fact of the vocabularies that were trained with it.
+_ENDS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+CL100K = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}" + _ENDS
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|\p{{N}}"
+    + _ENDS.replace(r"[\r\n]*", r"[\r\n/]*", 1)
+)
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# A byte that does not print is written as a character from 256 up.
+_STAND_INS = {b: 256 + i for i, b in enumerate(b for b in range(256) if b not in _PRINTABLE)}
+
+
+def byte_pair_pipeline(
+    pieces: Sequence[str], merges: list[tuple[str, str]], pattern: str | None
+) -> tokenizers.Tokenizer:
+    """With no pattern, text is cut as GPT-2 cuts it."""
+    ids = {piece: id for id, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pattern is not None))
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, as_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def convert_tiktoken(data: bytes, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """Each line is a token in base64 and its rank. Any two merge if they spell a third."""
+    kind = config.get("tokenizer_class") or "Tiktoken"
+    if "pat_str" not in config and "tiktoken" not in kind.lower():
+        raise BundleError(
+            f"only {kind}'s code says how it cuts text: add its pat_str to the config"
+        )
+    ranks = {
+        base64.b64decode(token).decode("latin-1").translate(_STAND_INS): int(rank)
+        for token, rank in map(bytes.split, filter(bytes.strip, data.splitlines()))
+    }
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(piece))
+        if piece[:cut] in ranks and piece[cut:] in ranks
+    ]
+    known = {rank: piece for piece, rank in ranks.items()}
+    added = {int(id): entry["content"] for id, entry in config["added_tokens_decoder"].items()}
+    pieces = [
+        added.get(id) or known.get(id, f"<|unused_{id}|>") for id in range(max(known | added) + 1)
+    ]
+    backend = byte_pair_pipeline(pieces, merges, config.get("pat_str", CL100K))
+    backend.add_special_tokens([piece for id, piece in enumerate(pieces) if id not in known])
+    return backend
