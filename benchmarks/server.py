@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import cycle
 from tempfile import TemporaryDirectory
 from threading import Thread
 from typing import Any
@@ -32,10 +33,12 @@ class Server:
         self._runner = runner
         self._client = runner.run(self._connect())
 
-    def generate(self, requests: Sequence[Request], **fields: Any) -> list[int]:
-        """Greedy, unless the fields say otherwise."""
+    def generate(
+        self, requests: Sequence[Request], *, models: Sequence[str] = ("",), **fields: Any
+    ) -> list[int]:
+        """Greedy, unless the fields say otherwise. The requests take the models in turn."""
         usual = {"sampling": {"temperature": 0}, "ignore_eos": True, "whole_choices": True}
-        return self._runner.run(self._generate(requests, usual | fields))
+        return self._runner.run(self._generate(requests, models, usual | fields))
 
     def close(self) -> None:
         self._runner.run(self._client.close())
@@ -45,13 +48,15 @@ class Server:
         await client.wait_until_ready()
         return client
 
-    async def _generate(self, requests: Sequence[Request], fields: dict[str, Any]) -> list[int]:
+    async def _generate(
+        self, requests: Sequence[Request], models: Sequence[str], fields: dict[str, Any]
+    ) -> list[int]:
         async def length_of(parts: AsyncIterable[GenerateResponse]) -> int:
             return sum([len(part.token_ids) async for part in parts])
 
         lengths = []
-        for prompt, length in requests:
-            call = self._client.generate(prompt, max_tokens=length, **fields)
+        for (prompt, length), model in zip(requests, cycle(models)):
+            call = self._client.generate(prompt, model=model, max_tokens=length, **fields)
             lengths.append(asyncio.create_task(length_of(call)))
             await asyncio.sleep(0)  # It is sent while the next is built.
         return await asyncio.gather(*lengths)

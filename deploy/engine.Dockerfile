@@ -2,13 +2,13 @@
 # Build it from the repository's root.
 FROM python:3.11-slim
 
-# Triton compiles its kernels' launchers with the system's C compiler.
+# Triton compiles its kernels' launchers with the system's C compiler. tensorizer needs the last two.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev curl libsodium23 \
     && rm -rf /var/lib/apt/lists/*
 
 RUN --mount=type=bind,target=/src --mount=type=cache,target=/root/.cache/pip \
-    pip install --constraint /src/constraints.txt '/src[engine]'
+    pip install --constraint /src/constraints.txt '/src[engine,gguf,tensorizer]'
 
 RUN useradd --create-home --uid 1000 twinpod && install --directory --owner twinpod /cache
 USER 1000

@@ -49,8 +49,9 @@ def choose_weight_files(names: Iterable[str], options: EngineOptions) -> WeightF
                 if len(found) > 1 and format in ("tensorizer", "gguf"):
                     raise StartError(f"choose one of {', '.join(found)} with --weights-file")
                 return WeightFiles(format, found)
+    usual = (_LAYOUTS[name][0].replace("[^/]+", "*").replace("\\", "") for name in formats)
     among = f" that match {wanted}" if wanted else ""
-    raise StartError(f"the model has no weights{among} in the format {' or '.join(formats)}")
+    raise StartError(f"the model has no weights{among}: expected {' or '.join(usual)}")
 
 
 def checkpoint_file_names(names: Iterable[str], options: EngineOptions) -> list[str]:

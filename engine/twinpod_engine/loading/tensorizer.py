@@ -30,7 +30,9 @@ def read_tensorizer(source: str, keyfile: Path | None) -> Tensors:
             for _, _, name, tensor in file.read_tensors():
                 yield name, tensor.detach()
     except tensorizer.CryptographyError as error:
-        advice = "has another key, or none" if keyfile else "needs --encryption-keyfile"
+        advice = (
+            "has another key or none, or is damaged" if keyfile else "needs --encryption-keyfile"
+        )
         raise StartError(f"cannot decrypt {source}: it {advice}") from error
     except Exception as error:  # damage shows as anything
         reason = first_sentence(error).partition("?")[0]  # A URL's query is a credential.

@@ -164,7 +164,13 @@ def test_tensorizer_needs_the_right_key_and_a_whole_file(mistral, folder):
         other.write_bytes(data)
         assert_refused(folder, saying, encryption_keyfile=other)
     os.truncate(path, path.stat().st_size // 2)
-    assert_refused(folder, "cannot read", encryption_keyfile=key)
+    assert_refused(folder, "is damaged", encryption_keyfile=key)
+
+
+def test_a_plain_tensorizer_file_that_is_cut_off_is_refused(folder):
+    write_tensorizer(take_tensors(folder).items(), str(path := folder / "model.tensors"), None)
+    os.truncate(path, path.stat().st_size - 100)
+    assert_refused(folder, "cannot read")
 
 
 def test_tensorizer_on_s3(mistral, folder, monkeypatch):

@@ -54,6 +54,6 @@ def test_a_file_cut_short_is_named(folder, size):
 
 
 def test_a_folder_without_weights_says_what_it_lacks(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(StartError, match=r"neither model\.safetensors nor"):
+    (folder / "model.safetensors").rename(folder / "flax_model.msgpack")
+    with pytest.raises(StartError, match=r"expected model\.safetensors or"):
         start_on_cpu(folder)

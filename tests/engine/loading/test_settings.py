@@ -60,8 +60,9 @@ def test_a_trained_length_that_is_no_length_is_named(folder, length):
     assert "max_seq_length" in refusal(folder)
 
 
-def test_a_folder_without_a_config_says_so(tmp_path):
-    assert "config.json" in refusal(tmp_path)
+def test_a_folder_without_a_config_says_so(folder):
+    (folder / "config.json").unlink()
+    assert "config.json" in refusal(folder)
 
 
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
