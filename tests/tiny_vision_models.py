@@ -141,7 +141,7 @@ def _llava(folder, family, text, tokenizer):
 def _idefics3(folder, family, text, tokenizer):
     config = hf.Idefics3Config(
         text_config={"model_type": "llama", **text},
-        vision_config={"image_size": 32, "patch_size": 8, **_TOWER},
+        vision_config={"image_size": 32, "patch_size": 7, **_TOWER},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,
     )

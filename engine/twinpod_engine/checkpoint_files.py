@@ -10,7 +10,7 @@ from twinpod_engine.options import EngineOptions
 
 _SETTINGS = re.compile(
     r"(config|params|config_sentence_transformers|modules|sentence_bert_config|tokenizer_config"
-    r"|[^/]*Pooling/config|vit/[^/]+/config)\.json"
+    r"|[^/]*Pooling/config|vit/[^/]+/(preprocessor_)?config)\.json"
 )
 # Best first: each format's one file, and its shards with their index.
 _LAYOUTS = {

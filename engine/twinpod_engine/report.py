@@ -55,6 +55,7 @@ class Load:
     waiting_count: int
     used_page_count: int
     page_count: int
+    preemption_count: int = 0  # since the start
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

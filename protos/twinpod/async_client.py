@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from twinpod import shorthand
 from twinpod.shorthand import PromptLike
-from twinpod.transport import DEFAULT_ADDRESS, channel_options
+from twinpod.transport import DEFAULT_ADDRESS, bearer, channel_options
 from twinpod.v1.adapter_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 from twinpod.v1.adapter_pb2_grpc import AdapterServiceStub
 from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
@@ -38,12 +38,23 @@ class AsyncClient:
             print(part.text, end="")
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, connections: int = 1) -> None:
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        connections: int = 1,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
         if connections < 1:
             raise ValueError(f"connections is {connections}; it must be at least 1")
         self._channels = [
-            grpc.aio.insecure_channel(address, channel_options()) for _ in range(connections)
+            grpc.aio.secure_channel(address, credentials, channel_options())
+            if credentials
+            else grpc.aio.insecure_channel(address, channel_options())
+            for _ in range(connections)
         ]
+        self._metadata = bearer(api_key)
         self._generators = itertools.cycle([GenerateServiceStub(c) for c in self._channels])
         self._embedders = itertools.cycle([EmbedServiceStub(c) for c in self._channels])
         self._tokenizers = itertools.cycle([TokenizeServiceStub(c) for c in self._channels])
@@ -53,7 +64,7 @@ class AsyncClient:
     ) -> grpc.aio.UnaryStreamCall[GenerateRequest, GenerateResponse]:
         """Return an async iterator of the reply's parts. Its `cancel()` stops the work."""
         request = shorthand.generate_request(prompt, fields)
-        return next(self._generators).Generate(request, timeout=timeout)
+        return next(self._generators).Generate(request, timeout=timeout, metadata=self._metadata)
 
     async def embed(
         self,
@@ -63,43 +74,53 @@ class AsyncClient:
         **fields: Any,
     ) -> EmbedResponse:
         request = shorthand.embed_request(inputs, fields)
-        return await next(self._embedders).Embed(request, timeout=timeout)
+        return await next(self._embedders).Embed(request, timeout=timeout, metadata=self._metadata)
 
     async def rerank(
         self, query: str, documents: Sequence[str], *, timeout: float | None = None, **fields: Any
     ) -> RerankResponse:
         request = RerankRequest(query=query, documents=documents, **fields)
-        return await next(self._embedders).Rerank(request, timeout=timeout)
+        return await next(self._embedders).Rerank(request, timeout=timeout, metadata=self._metadata)
 
     async def tokenize(
         self, prompt: PromptLike | TokenizeRequest, *, timeout: float | None = None, **fields: Any
     ) -> TokenizeResponse:
         request = shorthand.tokenize_request(prompt, fields)
-        return await next(self._tokenizers).Tokenize(request, timeout=timeout)
+        return await next(self._tokenizers).Tokenize(
+            request, timeout=timeout, metadata=self._metadata
+        )
 
     async def detokenize(
         self, ids: Sequence[int] | DetokenizeRequest, *, timeout: float | None = None, **fields: Any
     ) -> DetokenizeResponse:
         request = shorthand.detokenize_request(ids, fields)
-        return await next(self._tokenizers).Detokenize(request, timeout=timeout)
+        return await next(self._tokenizers).Detokenize(
+            request, timeout=timeout, metadata=self._metadata
+        )
 
     async def list_models(
         self, *, timeout: float | None = None, **fields: Any
     ) -> ListModelsResponse:
         stub = ModelServiceStub(self._channels[0])
-        return await stub.ListModels(ListModelsRequest(**fields), timeout=timeout)
+        return await stub.ListModels(
+            ListModelsRequest(**fields), timeout=timeout, metadata=self._metadata
+        )
 
     async def load_adapter(
         self, name: str, path: str, *, timeout: float | None = None, **fields: Any
     ) -> None:
         request = LoadAdapterRequest(name=name, path=path, **fields)
-        await AdapterServiceStub(self._channels[0]).LoadAdapter(request, timeout=timeout)
+        await AdapterServiceStub(self._channels[0]).LoadAdapter(
+            request, timeout=timeout, metadata=self._metadata
+        )
 
     async def unload_adapter(
         self, name: str, *, timeout: float | None = None, **fields: Any
     ) -> None:
         request = UnloadAdapterRequest(name=name, **fields)
-        await AdapterServiceStub(self._channels[0]).UnloadAdapter(request, timeout=timeout)
+        await AdapterServiceStub(self._channels[0]).UnloadAdapter(
+            request, timeout=timeout, metadata=self._metadata
+        )
 
     async def wait_until_ready(self, *, timeout: float | None = None) -> None:
         """Wait until each connection has found the server SERVING. It need not have started yet."""

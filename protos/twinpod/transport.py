@@ -4,6 +4,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 Options = list[tuple[str, int | str]]
+Metadata = tuple[tuple[str, str], ...]
 
 _BOTH_ENDS: Options = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -44,3 +45,7 @@ def server_options(*, share_port: bool = False) -> Options:
         ("grpc.server.max_pending_requests", 100_000),
         ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ]
+
+
+def bearer(key: str | None) -> Metadata:
+    return (("authorization", f"Bearer {key.strip()}"),) if key else ()

@@ -10,7 +10,10 @@ from grpc_reflection.v1alpha import reflection
 
 from twinpod.transport import server_options
 from twinpod_services.errors import FatalError
+from twinpod_services.pod_options import PodOptions
 from twinpod_services.ports import Port
+from twinpod_services.security.keys import Guard
+from twinpod_services.security.tls import server_credentials
 
 # The name under which a pod reports its health as a whole.
 OVERALL = ""
@@ -20,8 +23,20 @@ _UNWINDING_SECONDS = 0.05
 class PodServer:
     """Servicers are added to `server` before `start`. Nothing is SERVING until it is reported."""
 
-    def __init__(self, port: Port, services: Collection[str]) -> None:
-        self.server = grpc.aio.server(options=server_options(share_port=port.shared))
+    def __init__(
+        self,
+        port: Port,
+        services: Collection[str],
+        pod: PodOptions,
+        guard: Guard | None,
+        connection_seconds: float = 0,
+    ) -> None:
+        """A connection that is older than `connection_seconds` ends once its calls have."""
+        options = server_options(share_port=port.shared)
+        if connection_seconds:
+            options.append(("grpc.max_connection_age_ms", int(1000 * connection_seconds)))
+        self.server = grpc.aio.server(options=options, interceptors=[guard] if guard else None)
+        self._credentials = server_credentials(pod)
         self._port = port
         self._services = services
         self._health = health.aio.HealthServicer()
@@ -34,7 +49,10 @@ class PodServer:
         await self.report_serving(())
         self._port.release()
         try:
-            self.server.add_insecure_port(self._port.address)
+            if self._credentials:
+                self.server.add_secure_port(self._port.address, self._credentials)
+            else:
+                self.server.add_insecure_port(self._port.address)
         except RuntimeError as error:
             raise FatalError(f"cannot listen on {self._port.address}") from error
         await self.server.start()

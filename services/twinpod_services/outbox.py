@@ -20,6 +20,10 @@ class Outbox(Generic[Message]):
         self._last_size = 0
         self._filled = asyncio.Event()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._messages
+
     def room_for(self, size: int) -> Message:
         """The message to which the caller must now add at most `size` bytes."""
         if not self._messages or self._last_size + size > _BYTES_A_MESSAGE:

@@ -40,18 +40,19 @@ class Port:
             unknown_host = isinstance(error, socket.gaierror)
             reason = error.strerror if unknown_host else os.strerror(error.errno or 0)
             raise FatalError(
-                f"cannot listen on {_join(host, number)}: {reason}; choose another {flag} or --host"
+                f"cannot listen on {join_address(host, number)}: {reason}; "
+                f"choose another {flag} or --host"
             ) from error
         return cls(host, bound[1], shared, holder)
 
     @property
     def address(self) -> str:
-        return _join(self.host, self.number)
+        return join_address(self.host, self.number)
 
     def release(self) -> None:
         """The port is held until every process that has a copy releases it."""
         self._holder.close()
 
 
-def _join(host: str, number: int) -> str:
+def join_address(host: str, number: int) -> str:
     return f"[{host}]:{number}" if ":" in host else f"{host}:{number}"

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import multiprocessing
 import os
 import signal
@@ -11,14 +10,18 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from tempfile import TemporaryDirectory
 from typing import NoReturn
 
 import uvloop
 
 from twinpod_services.errors import FATAL_ERRORS, FatalError
+from twinpod_services.pod_options import LogFormat, PodOptions
 from twinpod_services.ports import Port
+from twinpod_services.telemetry.logs import start_logging
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STOP_SECONDS = 10
@@ -33,64 +36,97 @@ class Job:
     name: str
     run: Callable[[Announce], None]
     ports: Sequence[Port] = ()  # those that it listens on
+    drains: bool = True  # or else it goes on through SIGTERM, for the sake of those that do
 
 
-def prepare_process() -> None:
+def prepare_process(log_format: LogFormat) -> None:
     """Log to standard error, and let a stop signal unwind the main thread."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("twinpod_services", "twinpod_engine"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging(log_format)
     for number in STOP_SIGNALS:
-        signal.signal(number, _exit_cleanly)
+        signal.signal(number, _unwind)
 
 
-def run_jobs(jobs: Sequence[Job], announce: Announce) -> None:
-    """Announce when all are ready. If one ends, stop the others in order and raise FatalError."""
-    if len(jobs) == 1:
-        jobs[0].run(announce)
-        return
+def run_jobs(
+    jobs: Sequence[Job], announce: Announce, pod: PodOptions, drain_delay: float = 0
+) -> None:
+    """Announce when all are ready. If one ends, stop the others and raise FatalError.
 
-    children: dict[Connection, BaseProcess] = {}
-    try:
-        for job in jobs:
-            pipe, process = _spawn(job)
-            children[pipe] = process
-        for job in jobs:
-            for port in job.ports:
+    On SIGTERM the jobs drain in order, those of one name together. On SIGINT they stop at once.
+    """
+    with TemporaryDirectory(prefix="twinpod-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        if len(jobs) == 1:
+            jobs[0].run(announce)
+            return
+        children: dict[Connection, BaseProcess] = {}
+        try:
+            for job in jobs:
+                pipe, process = _spawn(job, pod.log_format)
+                children[pipe] = process
+            for port in (port for job in jobs for port in job.ports):
                 port.release()
-        _watch(children, announce)
-    finally:
-        for process in children.values():
-            process.terminate()
-            process.join(_STOP_SECONDS)
-            process.kill()
+            _watch(children, announce)
+        except _Terminated:
+            draining = (p for job, p in zip(jobs, children.values(), strict=False) if job.drains)
+            for _, group in groupby(draining, lambda process: process.name):
+                _stop(list(group), [signal.SIGTERM], drain_delay + pod.drain_timeout)
+            raise
+        finally:
+            for process in children.values():  # One that is still importing ignores the first.
+                _stop([process], STOP_SIGNALS, 0)
 
 
-def run_until_stopped(serving: Coroutine[None, None, None]) -> None:
-    """Run a server's event loop. A stop signal cancels `serving`."""
+def run_until_stopped(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) -> None:
+    """Run a server's event loop. SIGTERM sets the event that it is given, and SIGINT cancels it."""
 
-    async def serve() -> None:
-        task = asyncio.create_task(serving)
-        for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    async def run() -> None:
+        drain = asyncio.Event()
+        task = asyncio.create_task(serve(drain))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
         with suppress(asyncio.CancelledError):
             await task
 
     # A burst of calls makes many objects that die young. At the default, it is walked repeatedly.
     gc.set_threshold(20_000)
-    uvloop.run(serve())
+    uvloop.run(run())
 
 
-def _exit_cleanly(*_: object) -> NoReturn:
+async def run_until_one_ends(*duties: Coroutine[None, None, object]) -> None:
+    tasks = [asyncio.create_task(duty) for duty in duties]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class _Terminated(SystemExit):
+    pass
+
+
+def _unwind(signal_number: int, _: object) -> NoReturn:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # A second signal does not wait for the unwinding.
-    sys.exit(0)
+    raise _Terminated(0) if signal_number == signal.SIGTERM else SystemExit(0)
 
 
-def _spawn(job: Job) -> tuple[Connection, BaseProcess]:
+def _stop(processes: Sequence[BaseProcess], signals: Sequence[int], seconds: float) -> None:
+    for process in processes:
+        for number in signals:
+            if process.pid and process.is_alive():
+                os.kill(process.pid, number)
+    for process in processes:
+        process.join(seconds + _STOP_SECONDS)
+        process.kill()
+
+
+def _spawn(job: Job, log_format: LogFormat) -> tuple[Connection, BaseProcess]:
     context = multiprocessing.get_context("spawn")  # Neither gRPC nor CUDA survives a fork.
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_run_child, args=(job, theirs), name=job.name)
+    process = context.Process(target=_run_child, args=(job, log_format, theirs), name=job.name)
     # Inherited, this spares the child a traceback from a Ctrl-C during its imports.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     process.start()
@@ -125,8 +161,10 @@ def _describe_end(process: BaseProcess) -> str:
     return f"the {process.name} was killed by {signal.Signals(-status).name}{hint}"
 
 
-def _run_child(job: Job, pipe: Connection) -> None:
-    prepare_process()
+def _run_child(job: Job, log_format: LogFormat, pipe: Connection) -> None:
+    prepare_process(log_format)
+    if not job.drains:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, name="follow-parent", daemon=True).start()
     try:
         job.run(lambda: pipe.send(None))

@@ -14,12 +14,14 @@ from functools import cached_property
 from pathlib import Path
 
 import grpc
+import httpx2
 import psutil
 import pytest
 from google.rpc.error_details_pb2 import BadRequest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_status import rpc_status
+from prometheus_client.parser import text_string_to_metric_families
 
 from twinpod import Client
 from twinpod.transport import channel_options
@@ -49,7 +51,7 @@ def environment(changes):
     path = [changes.get("PYTHONPATH"), *(str(ROOT / folder) for folder in folders)]
     # Several pods share the cores, where PyTorch's threads would spin while waiting for each other.
     ours = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
-    return os.environ | {"TWINPOD_HTTP_PORT": "0"} | changes | ours
+    return os.environ | {"TWINPOD_HTTP_PORT": "0", "TWINPOD_DRAIN_TIMEOUT": "0"} | changes | ours
 
 
 def run_twinpod(*arguments, input="", **changes):
@@ -116,6 +118,10 @@ class Pod(ExitStack):
     @cached_property
     def client(self):
         return self.enter_context(Client(self.address))
+
+    def signal_all(self, number):
+        """The command has a process group of its own."""
+        os.killpg(self.process.pid, number)
 
     def listeners(self):
         """The address at which each process of the command serves gRPC, by process."""
@@ -217,3 +223,18 @@ def saying(client, text):
     """The salt that makes the scripted engine reply with a text."""
     ids = client.tokenize(Prompt(text=text, add_special_tokens=False)).token_ids
     return " ".join(["say", *map(str, ids)])
+
+
+def metrics_of(url, **settings):
+    """A function from a sample's name and some labels to the sum of those that match."""
+    text = httpx2.get(f"{url}/metrics", **settings).raise_for_status().text
+    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
+    return lambda name, **labels: sum(
+        each.value
+        for each in samples
+        if each.name == f"twinpod_{name}" and labels.items() <= each.labels.items()
+    )
+
+
+def wait_for_engines(pod, count):
+    eventually(lambda: metrics_of(pod.url)("linked_engines") == count)

@@ -4,7 +4,8 @@
 
 A request's salt can script it further. With "hold" it yields nothing until it is cancelled, with
 "slow" each step takes 20 ms, with "burst" it yields four tokens a step, and with "crash" the next
-step raises. With "say 5 6 2" it repeats those ids instead. Half of every prompt counts as cached,
+step raises, and with "hang" it never ends.
+With "say 5 6 2" it repeats those ids instead. Half of every prompt counts as cached,
 and the times are always 1, 2 and 300 seconds.
 """
 
@@ -19,7 +20,9 @@ from twinpod_engine.report import Capabilities, Ending, Load, Outcome, Report
 from twinpod_engine.submission import Embedding
 from twinpod_engine.validation import validate
 from twinpod_services.engine_pod.pod import engine_pod_jobs
+from twinpod_services.engine_pod.server import ServerOptions
 from twinpod_services.model_source import ModelSource
+from twinpod_services.pod_options import EnginePodOptions, PodOptions
 from twinpod_services.ports import Port
 from twinpod_services.processes import prepare_process, run_jobs
 
@@ -62,7 +65,7 @@ class ScriptedEngine:
         validate(submission, self.capabilities)
         if len(self.running) >= self.most_requests:
             raise QueueFullError(f"the queue holds its limit of {self.most_requests} requests")
-        self.running[submission.id] = (submission, [])
+        self.running[submission.id] = (submission, list(getattr(submission.task, "generated", ())))
 
     def cancel(self, id):
         if id in self.running:
@@ -72,6 +75,8 @@ class ScriptedEngine:
         salts = {submission.cache_salt for submission, _ in self.running.values()}
         if "crash" in salts:
             raise RuntimeError("the scripted engine crashed")
+        if "hang" in salts:
+            time.sleep(3600)
         time.sleep(0.02 if "slow" in salts else self.step_seconds)
         tokens = [
             (id, new)
@@ -118,12 +123,19 @@ if __name__ == "__main__":
     folder, number, given = sys.argv[1:]
     settings = json.loads(given)
     template = settings.pop("chat_template", None)
-    prepare_process()
-    port = Port.claim("127.0.0.1", int(number))
+    pod = PodOptions(drain_timeout=settings.pop("drain_timeout", 0))
+    engine_pod = EnginePodOptions(step_timeout=settings.pop("step_timeout", 120))
+    name = settings.pop("name", "echo")
+    prepare_process("text")
+    port = Port.claim(settings.pop("host", "127.0.0.1"), int(number))
     source = ModelSource(
-        name="echo", folder=Path(folder), tokenizer_mode="auto", chat_template=template
+        name=name, folder=Path(folder), tokenizer_mode="auto", chat_template=template
     )
     run_jobs(
-        engine_pod_jobs(partial(ScriptedEngine, **settings), source, port),
+        engine_pod_jobs(
+            partial(ScriptedEngine, **settings),
+            ServerOptions(source=source, port=port, pod=pod, engine_pod=engine_pod),
+        ),
         lambda: print(f"The scripted engine is ready at {port.address}", flush=True),
+        pod,
     )

@@ -126,10 +126,10 @@ def test_a_server_that_is_down_or_misnamed_costs_no_request(run, echo_pod, sourc
     assert texts_of(target) == [("a", "crème a")]
 
 
-def test_a_full_queue_is_waited_for(run, tekken_folder, source, target):
+def test_a_full_queue_is_waited_for(run, smollm_folder, source, target):
     source.write_text("\n".join(map(request, "abc")))
     with (
-        start_scripted_engine(tekken_folder, most_requests=2, step_seconds=0.05) as engine,
+        start_scripted_engine(smollm_folder, most_requests=2, step_seconds=0.05) as engine,
         start("tokenizer", "--engine", engine.address) as pod,
     ):
         assert "3 results; 0 are errors" in run(pod.url).stderr

@@ -117,7 +117,7 @@ def test_the_pod_exits_when_its_loop_raises(smollm_folder):
 
 
 def test_steps_that_wait_to_be_sent_merge_into_one_frame():
-    switchboard, link = Switchboard(allows_adapter_changes=False), LinkEnd()
+    switchboard, link = Switchboard(False, on_ending=print), LinkEnd()
     switchboard.take_orders(link, LinkRequest(orders={"submissions": [generation(40)]}).orders)
     [submission] = switchboard.inbox.get().submissions
     load = Load(running_count=1, waiting_count=0, used_page_count=1, page_count=1)

@@ -23,6 +23,8 @@ class Hub(BaseHTTPRequestHandler):
                     for name, data in self.server.files.items()
                 ]
                 self.answer(200, json.dumps(tree).encode())
+            case ["api", "models", "acme", "open", "revision", "gone"]:
+                self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
             case ["api", "models", "acme", "open" | "gated" as name, *_]:
                 self.answer(200, json.dumps({"id": f"acme/{name}", "sha": COMMIT}).encode())
             case ["acme", "open", "resolve", _, name]:
@@ -118,3 +120,8 @@ def test_a_model_that_cannot_be_had_gives_one_line(hub, model, changes, saying):
     line = only_line(run_twinpod("serve", model, "--port", 0, **hub.variables | changes))
     assert model in line
     assert saying in line
+
+
+def test_the_revision_goes_to_the_hub(hub):
+    result = run_twinpod("tokenizer", "acme/open", "--revision=gone", "--port=0", **hub.variables)
+    assert "no such --revision" in only_line(result)

@@ -68,7 +68,9 @@ def test_a_pod_outlives_its_engine_and_follows_the_one_that_replaces_it(
 ):
     engine_port, port = free_port(), free_port()
     address = f"127.0.0.1:{port}"
-    with start("tokenizer", "--engine", f"127.0.0.1:{engine_port}", port=port) as pod:
+    with start(
+        "tokenizer", "--engine", f"127.0.0.1:{engine_port}", "--failover-timeout=0.1", port=port
+    ) as pod:
         assert health(address) == "NOT_SERVING"
         with Client(address) as early, refused(None, "no model", UNAVAILABLE):
             early.tokenize("Hi")
@@ -107,7 +109,7 @@ def test_an_address_that_is_no_engine_is_refused(echo_pod):
     assert f"cannot use the engine at {echo_pod.address}" in result.stderr
 
 
-def test_calls_go_to_the_least_loaded_engine_with_the_same_checkpoint(engine, smollm_folder):
+def test_equal_calls_spill_over_to_another_engine_with_the_same_checkpoint(engine, smollm_folder):
     held = {"prompt_ids": [7], "cache_salt": "hold", "generation": {"max_tokens": 1}}
     ports = [free_port(), free_port()]
     addresses = [engine.address, *(f"127.0.0.1:{port}" for port in ports)]
@@ -124,13 +126,13 @@ def test_calls_go_to_the_least_loaded_engine_with_the_same_checkpoint(engine, sm
         ):
             pod.wait_for_output("checkpoint differs")
             eventually(lambda: pod.client.list_models().models[0].limits.context_length == 100)
-            streams = [pod.client.generate([7], cache_salt="hold") for _ in range(8)]
+            streams = [pod.client.generate([7], cache_salt="hold") for _ in range(20)]
 
             def loads():
                 return [engine_load(each.address).running_count for each in (engine, idle)]
 
             eventually(lambda: sum(loads()) == 4 + len(streams))
-            assert min(loads()) >= 5
+            assert max(loads()) <= 1.5 * sum(loads()) / 2
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from twinpod_engine.errors import StartError
 from twinpod_engine.layers.layer import Layer
@@ -13,6 +14,8 @@ from twinpod_engine.layers.linear import Linear
 from twinpod_engine.layers.norm import LayerNorm, RMSNorm
 from twinpod_engine.layers.setup import ModelSetup
 
+# Not cuDNN, which builds a plan for each new length: nearly every image has one.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
@@ -60,7 +63,9 @@ class Patches(Layer):
 
     def forward(self, views: Tensor) -> Tensor:
         """From [views, height, width, 3] to [views, patches, width]."""
-        patches = squares(views, self.weight.shape[-1]).flatten(1, 2).movedim(-1, 2)
+        side = self.weight.shape[-1]
+        height, width = (size // side * side for size in views.shape[1:3])
+        patches = squares(views[:, :height, :width], side).flatten(1, 2).movedim(-1, 2)
         if self.weight.ndim == 5:
             patches = patches[:, :, :, None].expand(-1, -1, *self.weight.shape[1:])
         return F.linear(patches.flatten(2), self.weight.flatten(1), self.bias)
@@ -96,9 +101,10 @@ class VisionBlock(nn.Module):
         queries, keys, values = qkv.unbind(2)
         if angles is not None:
             queries, keys = _turned(queries, angles), _turned(keys, angles)
-        attended = F.scaled_dot_product_attention(
-            queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
-        )
+        with sdpa_kernel(_BACKENDS):
+            attended = F.scaled_dot_product_attention(
+                queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
+            )
         x = x + self.attention_out(attended.transpose(1, 2).reshape(x.shape))
         first, *gated = self.up(x, norm=self.feed_forward_norm).split(self.shape.inner, 1)
         inner = self.activation(first) * gated[0] if gated else self.activation(first)

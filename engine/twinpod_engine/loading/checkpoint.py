@@ -38,7 +38,7 @@ def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
         else:
             settings = read_json(folder / "config.json")
         tensors = _read_tensors(format, paths, options)
-    return Checkpoint(_merged(settings, options.hf_overrides or {}), tensors)
+    return Checkpoint(_overridden(settings, options.hf_overrides or {}), tensors)
 
 
 def require_extra(name: str) -> None:
@@ -58,9 +58,16 @@ def _read_tensors(format: str, paths: list[Path], options: EngineOptions) -> Ten
     return read_pickles(paths) if format == "pt" else read_safetensors(paths)
 
 
-def _merged(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(settings)
+def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override finds its setting also in `text_config`, and under rope's newer spelling."""
     for name, value in overrides.items():
-        both_nest = isinstance(value, dict) and isinstance(settings.get(name), dict)
-        merged[name] = _merged(settings[name], value) if both_nest else value
-    return merged
+        if name in ("rope_scaling", "rope_theta") and settings.get("rope_parameters"):
+            rope = {name: value} if name == "rope_theta" else dict(value or {"type": "default"})
+            rope |= {"rope_type": rope["type"]} if "type" in rope else {}
+            name, value = "rope_parameters", rope
+        elif name not in settings and "text_config" in settings and name != "architectures":
+            name, value = "text_config", {name: value}
+        if isinstance(value, dict) and isinstance(settings.get(name), dict):
+            value = _overridden(settings[name], value)
+        settings = settings | {name: value}
+    return settings

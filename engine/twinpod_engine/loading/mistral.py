@@ -62,6 +62,8 @@ def halves_from_pairs(rows: Tensor, head_size: int) -> Tensor:
 
 
 def _decoder_settings(params: dict[str, Any]) -> dict[str, Any]:
+    if not params.get("causal", True):
+        raise StartError("params.json sets causal to false; only true works")
     scheme = (params.get("quantization") or {}).get("qformat_weight", "fp8_e4m3")
     if scheme != "fp8_e4m3":
         raise StartError(f"quantized checkpoints ({scheme}) are not supported")
@@ -110,7 +112,7 @@ def _rope_settings(params: dict[str, Any]) -> dict[str, Any]:
 
 def _window_settings(params: dict[str, Any]) -> dict[str, Any]:
     """A list of windows repeats over the layers."""
-    windows = params.get("sliding_window")
+    windows = params.get("sliding_window") or params.get("_sliding_window")
     if not isinstance(windows, list):
         return {"sliding_window": windows}
     if len(sizes := set(filter(None, windows))) > 1:

@@ -22,6 +22,7 @@ def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
     missing = dict(destinations)
     scales: dict[str, Tensor] = {}  # for tensors in FP8, which are widened as they are copied
     unscaled: list[str] = []
+    optional: dict[str, Tensor] = {}
     total = sum(destination.nbytes for destination in missing.values())
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=None) as bar:
         for full_name, tensor in tensors:
@@ -29,6 +30,9 @@ def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
             if any(
                 fnmatchcase(name, each) for each in (*model.layout.ignored, "*.activation_scale")
             ):
+                continue
+            if name in model.layout.optional:
+                optional[name] = tensor
                 continue
             if name.endswith(_SCALE) and tensor.numel() == 1:
                 scales[name.removesuffix(_SCALE)] = tensor.float().reshape(())
@@ -45,6 +49,8 @@ def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
         if name not in unscaled:
             raise StartError(f"the checkpoint has a scale for {name}, which is not in FP8")
         destinations[name].mul_(scale.item())
+    for name, tensor in optional.items():
+        model.take_optional(name, tensor)
 
 
 def _place_for(name: str, tensor: Tensor, destination: Tensor | None) -> Tensor:

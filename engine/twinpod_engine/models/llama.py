@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
+from twinpod_engine.errors import StartError
 from twinpod_engine.layers.attention import CausalAttention
 from twinpod_engine.layers.block import Block
 from twinpod_engine.layers.feed_forward import GatedFeedForward
@@ -105,9 +107,17 @@ class LlamaForCausalLM(LlamaModel, GenerativeModel):
         config = setup.config
         self.head: Linear = self.embedding
         if config.tie_word_embeddings:
-            self.layout = replace(self.layout, ignored=[*self.layout.ignored, "lm_head.weight"])
+            self.layout = replace(self.layout, optional=["lm_head.weight"])
         else:
             self.head = Linear(setup, config.hidden_size, config.vocab_size)
+
+    def take_optional(self, name: str, tensor: Tensor) -> None:
+        """A config can say "tied" by default, over a head of its own. transformers keeps it too."""
+        if tensor.shape != self.head.weight.shape:
+            raise StartError(f"{name} has the shape {list(tensor.shape)}, unlike the embeddings")
+        if not torch.equal(tensor := tensor.to(self.head.weight), self.head.weight):
+            self.head = Linear(self.setup, *reversed(tensor.shape))
+            self.head.weight.copy_(tensor)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head.forward(states)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinpod_engine.errors import StartError
 from twinpod_engine.layers.norm import LayerNorm
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.layers.vision import Projector, Vector, squares
@@ -88,7 +89,6 @@ class YiTower(LlavaTower):
 
     def __init__(self, setup: ModelSetup) -> None:
         super().__init__(setup)
-        require(setup.config, "mm_projector_type", "mlp2x_gelu_Norm")
         self.first_norm = LayerNorm(setup, setup.config.hidden_size, 1e-5)
         self.second_norm = LayerNorm(setup, setup.config.hidden_size, 1e-5)
 
@@ -112,6 +112,8 @@ class YiVLForCausalLM(VisionLanguageModel):
     @classmethod
     def translate(cls, settings: dict[str, Any], read: ReadJson) -> dict[str, Any]:
         """Its config.json is the decoder's, and names the folder with the tower's."""
+        if settings.get("mm_projector_type") != "mlp2x_gelu_Norm":
+            raise StartError("only Yi-VL is read in this layout; take LLaVA from llava-hf")
         folder = PurePosixPath(settings.get("mm_vision_tower", "")).name
         tower = read(f"vit/{folder}/config.json")
         return {

@@ -27,6 +27,8 @@ class CheckpointLayout:
     renames: Mapping[str, str]
     # Glob patterns for tensors that are known to be of no use.
     ignored: Sequence[str] = ()
+    # Tensors that may be absent. Those that are not go to `Model.take_optional`, after the rest.
+    optional: Sequence[str] = ()
 
     def extended(self, sources: Mapping[str, Sequence[str]]) -> Self:
         return replace(self, sources={**self.sources, **sources})
@@ -79,6 +81,9 @@ class Model(nn.Module, ABC):
     def cache_shapes(self) -> list[HeadShape]:
         """One for each of the caches that `forward` takes."""
         return [layer.shape for layer in self.modules() if isinstance(layer, CausalAttention)]
+
+    def take_optional(self, name: str, tensor: Tensor) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def embed(self, ids: Tensor) -> Tensor:

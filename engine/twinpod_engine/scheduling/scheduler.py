@@ -51,6 +51,7 @@ class Scheduler:
     def __init__(self, policy: Policy, pool: PagePool) -> None:
         self._policy = policy
         self._pool = pool
+        self._preemption_count = 0
         self._features = FeatureCache(policy.image_cache_tokens, policy.token_budget)
         self._adapters = AdapterSlots(policy.adapter_slots)
         self.exchange = PixelExchange()
@@ -73,6 +74,7 @@ class Scheduler:
             waiting_count=len(self._waiting) + len(self._held),
             used_page_count=self._pool.page_count - self._pool.available,
             page_count=self._pool.page_count,
+            preemption_count=self._preemption_count,
         )
 
     def add(self, submission: Submission, adapter: Adapter | None) -> None:
@@ -270,6 +272,7 @@ class Scheduler:
         )
 
     def _preempt(self, request: Request) -> None:
+        self._preemption_count += 1
         self._release(request)
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)

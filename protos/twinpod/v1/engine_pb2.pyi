@@ -405,12 +405,15 @@ class Submission(_message.Message):
     EMBEDDING_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The worker's name for it, never reused on one link."""
     cache_salt: _builtins.str
     """Only submissions with equal salts share cached prefixes."""
     adapter: _builtins.str
     """The digest of the adapter to use. Empty means the base model."""
+    traceparent: _builtins.str
+    """The W3C trace context of the call, if the tokenizer pod traces."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -437,10 +440,11 @@ class Submission(_message.Message):
         embedding: Global___EmbeddingTask | None = ...,
         images: _abc.Iterable[_prompt_pb2.ImageSpan] | None = ...,
         adapter: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "generation", b"generation", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "embedding", b"embedding", "generation", b"generation", "id", b"id", "images", b"images", "prompt_ids", b"prompt_ids", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "embedding", b"embedding", "generation", b"generation", "id", b"id", "images", b"images", "prompt_ids", b"prompt_ids", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["generation", "embedding"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
@@ -574,6 +578,9 @@ class Frame(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PIXEL_REQUESTS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    draining: _builtins.bool
+    """The engine will stop soon. It finishes what it has, and should be given no more."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The requests that got tokens. One can recur, when steps were merged."""
@@ -617,10 +624,11 @@ class Frame(_message.Message):
         logprobs: _abc.Iterable[Global___LogprobRun] | None = ...,
         pixel_requests: _abc.Iterable[Global___PixelRequest] | None = ...,
         adapters: Global___Adapters | None = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "endings", b"endings", "ids", b"ids", "load", b"load", "logprobs", b"logprobs", "pixel_requests", b"pixel_requests", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "draining", b"draining", "endings", b"endings", "ids", b"ids", "load", b"load", "logprobs", b"logprobs", "pixel_requests", b"pixel_requests", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

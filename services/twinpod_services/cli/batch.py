@@ -11,15 +11,16 @@ import aiohttp
 from tqdm import tqdm
 
 from twinpod_services.cli.batch_files import Line, Results, read_lines
+from twinpod_services.cli.dialing import Dialing
 from twinpod_services.errors import FatalError
 
 _BUSY = 429
-_NO_SUCH_ROUTE = (404, 405)
+_WRONG_DOOR = (401, 403, 404, 405)
 _PAUSE_SECONDS = 1.0
 _CONNECT_SECONDS = 10
 
 
-def run_batch(source: Path, target: Path, url: str, concurrency: int) -> None:
+def run_batch(source: Path, target: Path, url: str, dialing: Dialing, concurrency: int) -> None:
     try:
         if target.exists() and source.samefile(target):
             raise FatalError(f"{source} cannot take its own results")
@@ -27,7 +28,9 @@ def run_batch(source: Path, target: Path, url: str, concurrency: int) -> None:
             total = sum(1 for _ in read_lines(file))
             file.seek(0)
             with Results(target) as results, tqdm(total=total, unit="request", disable=None) as bar:
-                asyncio.run(_Run(url, results, bar).send_all(read_lines(file), concurrency))
+                asyncio.run(
+                    _Run(url, results, bar).send_all(read_lines(file), dialing, concurrency)
+                )
     except OSError as error:
         raise FatalError(
             f"cannot use {error.filename or target}: {error.strerror or error}"
@@ -41,11 +44,8 @@ class _Run:
         self._results = results
         self._bar = bar
 
-    async def send_all(self, lines: Iterator[Line], concurrency: int) -> None:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-        ) as session:
+    async def send_all(self, lines: Iterator[Line], dialing: Dialing, concurrency: int) -> None:
+        async with dialing.http_session(sock_connect=_CONNECT_SECONDS) as session:
             senders = [asyncio.create_task(self._send(session, lines)) for _ in range(concurrency)]
             try:
                 await asyncio.gather(*senders)
@@ -71,8 +71,8 @@ class _Run:
             while True:
                 async with session.post(self._url + line.url, json=line.body) as response:
                     status, body = response.status, json.loads(await response.read())
-                if status >= 500 or (
-                    status in _NO_SUCH_ROUTE and "model_not_found" not in str(body)
+                if (status >= 500 and "'aborted'" not in str(body)) or (
+                    status in _WRONG_DOOR and "model_not_found" not in str(body)
                 ):
                     raise ValueError(f"it answers {status}: {body}")
                 if status != _BUSY:

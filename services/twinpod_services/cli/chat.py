@@ -11,6 +11,7 @@ import grpc
 
 from twinpod import Client
 from twinpod_services.cli.call_failures import describe_failure
+from twinpod_services.cli.dialing import Dialing
 from twinpod_services.errors import FatalError
 
 # A model can emit these, and a terminal would obey them. Tab and newline are not among them.
@@ -18,7 +19,11 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def converse(
-    address: str, system: str | None, images: Sequence[Path], fields: Mapping[str, Any]
+    address: str,
+    dialing: Dialing,
+    system: str | None,
+    images: Sequence[Path],
+    fields: Mapping[str, Any],
 ) -> None:
     """In a terminal, a turn that fails or is interrupted does not end the conversation."""
     for stream in (sys.stdin, sys.stdout):
@@ -29,7 +34,7 @@ def converse(
     messages: list[Mapping[str, Any]] = (
         [] if system is None else [{"role": "system", "content": system}]
     )
-    with Client(address) as client:
+    with Client(address, **dialing.for_grpc()) as client:
         for line in _read_turns(interactive):
             turn = {"role": "user", "content": [*shown, {"text": line}]}
             try:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from twinpod_engine.options import EngineOptions
+from twinpod_services.cli.dialing import Dialing
 from twinpod_services.cli.flags import (
     Address,
     Host,
@@ -21,6 +22,7 @@ from twinpod_services.cli.flags import (
     with_flag_groups,
 )
 from twinpod_services.errors import FATAL_ERRORS
+from twinpod_services.pod_options import EnginePodOptions, FrontOptions, LinkTls, PodOptions
 from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_tokenizers.replies.options import ToolParserOptions
 
@@ -61,12 +63,17 @@ def serve(
     flags: ModelFlags,
     parsers: ToolParserOptions,
     access: ImageAccess,
+    pod: PodOptions,
+    front: FrontOptions,
+    engine_pod: EnginePodOptions,
     options: EngineOptions,
 ) -> None:
     """Run both pods on this machine, as separate processes."""
     from twinpod_services.cli.launch import Launch
+    from twinpod_services.tokenizer_pod.pod import WorkerOptions
 
-    Launch(host, port, http_port, workers).both_pods(model, flags, parsers, access, options)
+    worker = WorkerOptions(parsers=parsers, access=access, pod=pod, front=front)
+    Launch(pod, host, port, http_port, workers).both_pods(model, flags, worker, engine_pod, options)
 
 
 @_command
@@ -77,12 +84,14 @@ def engine(
     host: Host = _LOOPBACK,
     port: PortNumber = _ENGINE_PORT,
     flags: ModelFlags,
+    pod: PodOptions,
+    engine_pod: EnginePodOptions,
     options: EngineOptions,
 ) -> None:
     """Run an engine pod, which tokenizer pods link to."""
     from twinpod_services.cli.launch import Launch
 
-    Launch(host, port).engine_pod(model, flags, options)
+    Launch(pod, host, port).engine_pod(model, flags, engine_pod, options)
 
 
 @_command
@@ -94,7 +103,7 @@ def tokenizer(
         list[str] | None,
         typer.Option(
             metavar="HOST:PORT",
-            help="An engine pod; repeat it for several. With none, the pod only tokenizes.",
+            help="An engine, or a name of many; repeat it. With none, the pod only tokenizes.",
         ),
     ] = None,
     host: Host = _LOOPBACK,
@@ -104,16 +113,27 @@ def tokenizer(
     flags: ModelFlags,
     parsers: ToolParserOptions,
     access: ImageAccess,
+    pod: PodOptions,
+    front: FrontOptions,
+    link_tls: LinkTls,
 ) -> None:
     """Run a tokenizer pod, which clients call."""
     from twinpod_services.cli.launch import Launch
+    from twinpod_services.tokenizer_pod.pod import WorkerOptions
 
-    Launch(host, port, http_port, workers).tokenizer_pod(
-        model, flags, parsers, access, engine or []
+    worker = WorkerOptions(
+        engines=engine or [],
+        parsers=parsers,
+        access=access,
+        pod=pod,
+        front=front,
+        link_tls=link_tls,
     )
+    Launch(pod, host, port, http_port, workers).tokenizer_pod(model, flags, worker)
 
 
 @_command
+@with_flag_groups
 def chat(
     address: Address = _ADDRESS,
     model: ModelName = "",
@@ -127,6 +147,8 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Defaults to the model's.")] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes the draws.")] = None,
+    *,
+    dialing: Dialing,
 ) -> None:
     """Talk to a server. Each line of input is a turn."""
     from twinpod_services.cli.chat import converse
@@ -134,6 +156,7 @@ def chat(
     sampling = {"temperature": temperature, "seed": seed}
     converse(
         address,
+        dialing,
         system,
         image or [],
         {"model": model, "max_tokens": max_tokens, "sampling": sampling},
@@ -141,6 +164,7 @@ def chat(
 
 
 @_command
+@with_flag_groups
 def bench(
     address: Address = _ADDRESS,
     model: ModelName = "",
@@ -157,6 +181,8 @@ def bench(
     as_json: Annotated[
         bool, typer.Option("--json", envvar="TWINPOD_JSON", help="Print one line of JSON.")
     ] = False,
+    *,
+    dialing: Dialing,
 ) -> None:
     """Load a server with streaming chats, and report its speed. An http:// ADDRESS takes HTTP."""
     from twinpod_services.cli.bench import measure
@@ -164,6 +190,7 @@ def bench(
 
     workload = Workload(
         address=address,
+        dialing=dialing,
         model=model,
         concurrency=concurrency,
         requests=requests or 4 * concurrency,
@@ -178,6 +205,7 @@ def bench(
 
 
 @_command
+@with_flag_groups
 def batch(
     requests: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="One request a line.")],
     results: Annotated[
@@ -185,11 +213,13 @@ def batch(
     ],
     url: Annotated[str, typer.Option(help="The pod's HTTP address.")] = _URL,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests in flight at once.")] = 256,
+    *,
+    dialing: Dialing,
 ) -> None:
     """Run a file in OpenAI's batch format against a server, or go on with one that was stopped."""
     from twinpod_services.cli.batch import run_batch
 
-    run_batch(requests, results, url, concurrency)
+    run_batch(requests, results, url, dialing, concurrency)
 
 
 @_command
@@ -230,14 +260,17 @@ def models(
 
 
 @_command
+@with_flag_groups
 def health(
     address: Address = _ADDRESS,
     service: Annotated[str, typer.Option(help="One service, instead of the whole pod.")] = "",
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for an answer.")] = 5.0,
+    *,
+    dialing: Dialing,
 ) -> None:
     """Print a pod's health, and exit with 0 only if it is SERVING."""
     from twinpod_services.cli.health import check_health
 
-    status = check_health(address, service, timeout)
+    status = check_health(address, dialing, service, timeout)
     print(status)
     raise typer.Exit(0 if status == "SERVING" else 1)

@@ -18,6 +18,8 @@ def export_model(
     source: ModelSource, options: EngineOptions, out: str, keyfile: Path | None
 ) -> str:
     """Give where the weights went. A folder also gets all else that serving needs."""
+    if source.image_overrides:
+        raise FatalError("an export keeps no --mm-processor-kwargs; give them when you serve it")
     require_extra("tensorizer")
     from twinpod_engine.loading.tensorizer import write_tensorizer
 
@@ -43,7 +45,8 @@ def export_model(
 def _copy_settings(source: ModelSource, options: EngineOptions, out: Path) -> None:
     files = source.read_bundle().files
     for name, data in files.items():
-        (out / name).write_bytes(data)
+        if not name.startswith("vit."):  # Those are copied below, with their folder.
+            (out / name).write_bytes(data)
     paths = [] if source.gguf_file else source.folder.rglob("*.json")
     names = [path.relative_to(source.folder).as_posix() for path in paths]
     for name in set(checkpoint_file_names(names, replace(options, load_format="dummy"))) - set(

@@ -9,13 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from twinpod_engine.options import EngineOptions
 from twinpod_services.errors import FatalError
-from twinpod_services.tokenizer_pod.image_access import ImageAccess
 from twinpod_tokenizers.bundle import TokenizerMode
 from twinpod_tokenizers.errors import InvalidPromptError
 from twinpod_tokenizers.json_text import parse_object
-from twinpod_tokenizers.replies.options import ToolParserOptions
 
 _MODEL_HELP = "A Hugging Face Hub name, a folder, or a .gguf or .tensors file."
 Model = Annotated[str, typer.Argument(envvar="TWINPOD_MODEL", metavar="MODEL", help=_MODEL_HELP)]
@@ -98,6 +95,28 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"min": 0},
     ),
     "download_dir": ("Where models are cached. Defaults to the Hugging Face cache.", {}),
+    "ssl_certfile": ("Serve TLS with this certificate, on every port.", {}),
+    "ssl_keyfile": ("Its private key, if that is in a file of its own.", {}),
+    "ssl_ca_certs": ("Admit only callers with a certificate from this authority.", {}),
+    "link_secret": ("What tokenizer pods must show to engines. Give it to both.", {}),
+    "drain_timeout": ("Seconds that calls get to finish, after SIGTERM.", {"min": 0}),
+    "log_format": ("json also has a usage record for each request.", {}),
+    "otlp_traces_endpoint": ("Where to send traces, as http://HOST:4318/v1/traces.", {}),
+    "api_key": ("A key that clients may show; repeat it for several.", {}),
+    "admin_key": ("The key for loading and unloading adapters.", {}),
+    "drain_delay": ("Seconds to go on taking calls after SIGTERM, while unhealthy.", {"min": 0}),
+    "max_connection_age": ("Seconds before a client must connect anew; 0 for never.", {"min": 0}),
+    "failover_timeout": ("Seconds that a request waits for another engine.", {"min": 0.1}),
+    "engine_silence_timeout": ("Seconds of silence before an engine counts as lost.", {"min": 2}),
+    "engine_ca_certs": ("Link over TLS, to engines certified by this authority.", {}),
+    "engine_certfile": ("The certificate to show to engines.", {}),
+    "engine_keyfile": ("Its private key, if that is in a file of its own.", {}),
+    "step_timeout": ("Seconds without a step before the engine counts as hung.", {"min": 1}),
+    "metrics_port": ("A port for the engine's /metrics.", {"min": 1, "max": 65535}),
+    "key": ("The API key.", {}),
+    "ca_certs": ("Use TLS, and trust this authority.", {}),
+    "certfile": ("The certificate to show to the server.", {}),
+    "keyfile": ("Its private key, if that is in a file of its own.", {}),
     "tool_call_parser": ("The format of tool calls. Defaults to the model's.", {}),
     "tool_parser_plugin": ("A Python file that defines another format.", {}),
     "device": ("auto takes a GPU if there is one.", {}),
@@ -125,12 +144,6 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "block_size": ("The tokens in a page: 64 on a GPU, 16 on a CPU.", {"min": 1}),
     "enable_prefix_caching": ("Reuse the KV cache of prompts that begin alike.", {}),
     "enforce_eager": ("Launch every kernel from Python, without CUDA graphs.", {}),
-}
-_PANELS = {
-    ModelFlags: "Model",
-    ToolParserOptions: "Tools",
-    ImageAccess: "Images",
-    EngineOptions: "Engine",
 }
 
 
@@ -162,7 +175,7 @@ def _flags_of(group: Any) -> list[inspect.Parameter]:
     flags = []
     for field in fields(group):
         help, bounds = _FLAGS[field.name]
-        option = typer.Option(help=help, rich_help_panel=_PANELS[group], **bounds)
+        option = typer.Option(help=help, **bounds)
         flags.append(
             inspect.Parameter(
                 field.name,

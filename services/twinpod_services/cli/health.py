@@ -6,11 +6,18 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from twinpod.transport import channel_options
 from twinpod_services.cli.call_failures import describe_failure
+from twinpod_services.cli.dialing import Dialing
 from twinpod_services.errors import FatalError
 
 
-def check_health(address: str, service: str, timeout: float) -> str:
-    with grpc.insecure_channel(address, channel_options()) as channel:
+def check_health(address: str, dialing: Dialing, service: str, timeout: float) -> str:
+    credentials, options = dialing.for_grpc()["credentials"], channel_options()
+    channel = (
+        grpc.secure_channel(address, credentials, options)
+        if credentials
+        else grpc.insecure_channel(address, options)
+    )
+    with channel:
         check = HealthStub(channel).Check  # type: ignore[attr-defined]
         try:
             reply = check(HealthCheckRequest(service=service), timeout=timeout)

@@ -2,8 +2,10 @@
 
 import logging
 import re
+import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -11,14 +13,15 @@ from twinpod_engine.options import EngineOptions
 from twinpod_services.cli.fetching import fetch_model, fetch_tokenizer
 from twinpod_services.cli.flags import ModelFlags
 from twinpod_services.engine_pod.pod import engine_pod_jobs, load_engine
+from twinpod_services.engine_pod.server import ServerOptions
 from twinpod_services.errors import FatalError
 from twinpod_services.model_source import ModelSource
+from twinpod_services.pod_options import EnginePodOptions, PodOptions
 from twinpod_services.ports import Port
 from twinpod_services.processes import Job, prepare_process, run_jobs
-from twinpod_services.tokenizer_pod.image_access import ImageAccess
+from twinpod_services.security.tls import server_context
 from twinpod_services.tokenizer_pod.pod import WorkerOptions, run_worker
 from twinpod_tokenizers.replies.choosing import check_tool_parsers
-from twinpod_tokenizers.replies.options import ToolParserOptions
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +33,12 @@ class Launch:
     """One command's claim on its ports, made before anything slow."""
 
     def __init__(
-        self, host: str, port: int, http_port: int | None = None, workers: int = 1
+        self, pod: PodOptions, host: str, port: int, http_port: int | None = None, workers: int = 1
     ) -> None:
-        prepare_process()
+        prepare_process(pod.log_format)
+        server_context(pod)
+        self._pod, self._host, self._workers = pod, host, workers
         self._started_at = time.monotonic()
-        self._workers = workers
         self._ports = [Port.claim(host, port, shared=workers > 1)]  # gRPC's, then any of HTTP
         if http_port is not None:
             self._ports.append(Port.claim(host, http_port, shared=workers > 1, flag="--http-port"))
@@ -43,43 +47,38 @@ class Launch:
         self,
         model: str,
         flags: ModelFlags,
-        parsers: ToolParserOptions,
-        access: ImageAccess,
+        worker: WorkerOptions,
+        engine_pod: EnginePodOptions,
         options: EngineOptions,
     ) -> None:
+        """The link stays on loopback, without TLS. If clients must prove themselves, so must it."""
         require_engine_extra()
-        check_tool_parsers(parsers)
+        check_tool_parsers(worker.parsers)
         source, options = fetch_model(model, flags, options)
+        is_guarded = worker.front.api_key or worker.front.admin_key or self._pod.ssl_ca_certs
+        pod = replace(self._pod, link_secret=secrets.token_hex() if is_guarded else None)
+        inner = replace(pod, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None)
         link_port = Port.claim("127.0.0.1", 0)
         # Given the model, the workers load its tokenizer while the engine loads its weights.
-        workers = self._worker_jobs(
-            WorkerOptions(
-                source=source, engines=[link_port.address], parsers=parsers, access=access
-            )
-        )
-        self._run(source.name, workers + _engine_jobs(source, options, link_port))
+        worker = replace(worker, source=source, engines=[link_port.address], pod=pod)
+        engine_jobs = self._engine_jobs(source, link_port, inner, engine_pod, options)
+        self._run(source.name, self._worker_jobs(worker) + engine_jobs, worker.front.drain_delay)
 
-    def engine_pod(self, model: str, flags: ModelFlags, options: EngineOptions) -> None:
+    def engine_pod(
+        self, model: str, flags: ModelFlags, engine_pod: EnginePodOptions, options: EngineOptions
+    ) -> None:
         require_engine_extra()
         source, options = fetch_model(model, flags, options)
-        self._run(
-            f"The engine pod for {source.name}", _engine_jobs(source, options, self._ports[0])
-        )
+        jobs = self._engine_jobs(source, self._ports[0], self._pod, engine_pod, options)
+        self._run(f"The engine pod for {source.name}", jobs)
 
-    def tokenizer_pod(
-        self,
-        model: str | None,
-        flags: ModelFlags,
-        parsers: ToolParserOptions,
-        access: ImageAccess,
-        engines: Sequence[str],
-    ) -> None:
-        check_tool_parsers(parsers)
-        for address in engines:
-            # gRPC takes anything for a name that may yet resolve, and would wait for ever.
+    def tokenizer_pod(self, model: str | None, flags: ModelFlags, worker: WorkerOptions) -> None:
+        check_tool_parsers(worker.parsers)
+        for address in worker.engines:
+            # Anything could be a name that has yet to resolve, and would be waited for for ever.
             if not _HOST_AND_PORT.fullmatch(address):
                 raise FatalError(f"--engine is {address!r}; it must be HOST:PORT")
-        if model is None and not engines:
+        if model is None and not worker.engines:
             raise FatalError("give a MODEL, or an --engine to learn it from")
         shapes_bundle = (flags.chat_template, flags.mm_processor_kwargs) != (None, None)
         if model is None and (shapes_bundle or flags.tokenizer_mode != "auto"):
@@ -87,35 +86,48 @@ class Launch:
                 "with no MODEL the tokenizer is the engine's: give --chat-template, "
                 "--tokenizer-mode and --mm-processor-kwargs to `twinpod engine`"
             )
-        options = WorkerOptions(
-            source=None if model is None else fetch_tokenizer(model, flags),
-            served_name=flags.served_model_name,
-            engines=engines,
-            parsers=parsers,
-            access=access,
-        )
-        if engines:
-            _log.info("Waiting for an engine at %s", " or ".join(engines))
-        self._run("The tokenizer pod", self._worker_jobs(options))
+        source = None if model is None else fetch_tokenizer(model, flags)
+        worker = replace(worker, source=source, served_name=flags.served_model_name)
+        if worker.engines:
+            _log.info("Waiting for an engine at %s", " or ".join(worker.engines))
+        self._run("The tokenizer pod", self._worker_jobs(worker), worker.front.drain_delay)
 
     def _worker_jobs(self, options: WorkerOptions) -> list[Job]:
         port, http_port = self._ports
         job = Job("tokenizer worker", partial(run_worker, options, port, http_port), self._ports)
         return [job] * self._workers
 
-    def _run(self, subject: str, jobs: Sequence[Job]) -> None:
+    def _engine_jobs(
+        self,
+        source: ModelSource,
+        port: Port,
+        pod: PodOptions,
+        engine_pod: EnginePodOptions,
+        options: EngineOptions,
+    ) -> list[Job]:
+        number = engine_pod.metrics_port
+        server = ServerOptions(
+            source=source,
+            port=port,
+            metrics_port=Port.claim(self._host, number, flag="--metrics-port") if number else None,
+            pod=pod,
+            engine_pod=engine_pod,
+            allows_adapter_changes=options.allow_lora_updates,
+        )
+        return engine_pod_jobs(partial(load_engine, source.folder, options), server)
+
+    def _run(self, subject: str, jobs: Sequence[Job], drain_delay: float = 0) -> None:
         def announce() -> None:
             seconds = time.monotonic() - self._started_at
-            where = " and http://".join(port.address for port in self._ports)
-            print(f"{subject} is ready at {where} ({seconds:.1f} s)", flush=True)
+            scheme = "https" if self._pod.ssl_certfile else "http"
+            where = f" and {scheme}://".join(port.address for port in self._ports)
+            line = f"{subject} is ready at {where} ({seconds:.1f} s)"
+            if self._pod.log_format == "json":
+                _log.info("%s", line)
+            else:
+                print(line, flush=True)
 
-        run_jobs(jobs, announce)
-
-
-def _engine_jobs(source: ModelSource, options: EngineOptions, port: Port) -> list[Job]:
-    return engine_pod_jobs(
-        partial(load_engine, source.folder, options), source, port, options.allow_lora_updates
-    )
+        run_jobs(jobs, announce, self._pod, drain_delay)
 
 
 def require_engine_extra() -> None:

@@ -8,24 +8,17 @@ from pathlib import Path
 from twinpod_engine.options import EngineOptions
 from twinpod_services.engine_pod.briefing import Briefing
 from twinpod_services.engine_pod.loop import Engine, Start, run_loop
-from twinpod_services.engine_pod.server import run_server
-from twinpod_services.model_source import ModelSource
-from twinpod_services.ports import Port
+from twinpod_services.engine_pod.server import ServerOptions, run_server
 from twinpod_services.processes import Job
 
 
-def engine_pod_jobs(
-    start: Start, source: ModelSource, port: Port, allows_adapter_changes: bool = False
-) -> list[Job]:
+def engine_pod_jobs(start: Start, options: ServerOptions) -> list[Job]:
     """The parent keeps both ends open. So neither job sees the other die: the parent stops it."""
     server_end, loop_end = multiprocessing.Pipe()
+    ports = [port for port in (options.port, options.metrics_port) if port]
     return [
-        Job(
-            "engine pod's server",
-            partial(run_server, source, allows_adapter_changes, server_end, port),
-            [port],
-        ),
-        Job("engine", partial(run_loop, start, loop_end)),
+        Job("engine pod's server", partial(run_server, options, server_end), ports),
+        Job("engine", partial(run_loop, start, loop_end), drains=False),
     ]
 
 

@@ -3,68 +3,111 @@
 import asyncio
 import os
 import threading
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from twinpod.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from twinpod_services.engine_pod.briefing import Briefing, read_briefing
 from twinpod_services.engine_pod.loop import Started
+from twinpod_services.engine_pod.monitor import Monitor, metrics_application
 from twinpod_services.engine_pod.service import SERVICE_NAME, EngineService
 from twinpod_services.engine_pod.switchboard import Switchboard
 from twinpod_services.grpc_server import OVERALL, PodServer
+from twinpod_services.http_server import HttpServer
 from twinpod_services.link_format import Welcome
 from twinpod_services.model_source import ModelSource
+from twinpod_services.pod_options import EnginePodOptions, PodOptions
 from twinpod_services.ports import Port
-from twinpod_services.processes import Announce, run_until_stopped
+from twinpod_services.processes import Announce, run_until_one_ends, run_until_stopped
+from twinpod_services.security.keys import Guard, Keys
+from twinpod_services.telemetry.traces import Traces
+
+_DRAIN_POLL_SECONDS = 0.05
 
 
-def run_server(
-    source: ModelSource,
-    allows_adapter_changes: bool,
-    pipe: Connection,
-    port: Port,
-    announce: Announce,
-) -> None:
-    run_until_stopped(_serve(source, allows_adapter_changes, pipe, port, announce))
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerOptions:
+    source: ModelSource
+    port: Port
+    metrics_port: Port | None = None
+    pod: PodOptions = PodOptions()
+    engine_pod: EnginePodOptions = EnginePodOptions()
+    allows_adapter_changes: bool = False
+
+
+def run_server(options: ServerOptions, pipe: Connection, announce: Announce) -> None:
+    run_until_stopped(lambda drain: _serve(options, pipe, announce, drain))
 
 
 async def _serve(
-    source: ModelSource,
-    allows_adapter_changes: bool,
-    pipe: Connection,
-    port: Port,
-    announce: Announce,
+    options: ServerOptions, pipe: Connection, announce: Announce, drain: asyncio.Event
 ) -> None:
-    bundle, switchboard = source.read_bundle(), Switchboard(allows_adapter_changes)
-    service = EngineService(bundle, switchboard)
-    server = PodServer(port, [SERVICE_NAME])
-    add_EngineServiceServicer_to_server(service, server.server)
-    await server.start()
-    try:
-        briefing = await asyncio.to_thread(read_briefing, bundle)
-        # A full pipe holds up its writer until the engine reads, so that is a thread of its own.
-        threading.Thread(target=_send, args=(briefing, switchboard, pipe), daemon=True).start()
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(pipe, readable.set)
-        os.set_blocking(pipe.fileno(), True)  # uvloop has just cleared it; messages go whole.
-        await readable.wait()
-        started: Started = pipe.recv()
-        switchboard.load, switchboard.adapters = started.load, started.adapters
-        loop.add_reader(pipe, lambda: switchboard.deliver(pipe.recv()))
-
-        welcome = Welcome(
-            model=source.name,
-            bundle_digests=bundle.digests,
-            checkpoint_digest=started.checkpoint_digest,
-            capabilities=started.capabilities,
-            adapters=started.adapters,
+    pod, bundle = options.pod, options.source.read_bundle()
+    keys = Keys([] if pod.link_secret is None else [pod.link_secret])
+    async with AsyncExitStack() as stack:
+        traces = None
+        if pod.otlp_traces_endpoint:
+            traces = Traces(pod.otlp_traces_endpoint, "twinpod-engine")
+            stack.callback(traces.close)
+        monitor = Monitor(traces)
+        switchboard = Switchboard(options.allows_adapter_changes, monitor.note_ending)
+        service = EngineService(bundle, switchboard)
+        server = PodServer(
+            options.port, [SERVICE_NAME], pod, Guard(keys) if keys.are_needed else None
         )
-        service.welcome.set_result(welcome)
-        await server.report_serving([SERVICE_NAME, OVERALL])
-        announce()
-        await asyncio.Future()
-    finally:
-        await server.stop()
+        add_EngineServiceServicer_to_server(service, server.server)
+        await server.start()
+        stack.push_async_callback(server.stop)
+        if options.metrics_port:
+            await HttpServer(metrics_application(keys), options.metrics_port, pod).start()
+
+        async def run() -> NoReturn:
+            briefing = await asyncio.to_thread(read_briefing, bundle)
+            started = await _connect_to_loop(briefing, switchboard, pipe)
+            welcome = Welcome(
+                model=options.source.name,
+                bundle_digests=bundle.digests,
+                checkpoint_digest=started.checkpoint_digest,
+                capabilities=started.capabilities,
+                adapters=started.adapters,
+            )
+            service.welcome.set_result(welcome)
+            await server.report_serving([SERVICE_NAME, OVERALL])
+            announce()
+            await monitor.watch(switchboard, options.engine_pod.step_timeout)
+
+        await run_until_one_ends(run(), _drain(drain, server, switchboard, pod.drain_timeout))
+
+
+async def _connect_to_loop(
+    briefing: Briefing, switchboard: Switchboard, pipe: Connection
+) -> Started:
+    # A full pipe holds up its writer until the engine reads, so that is a thread of its own.
+    threading.Thread(target=_send, args=(briefing, switchboard, pipe), daemon=True).start()
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(pipe, readable.set)
+    os.set_blocking(pipe.fileno(), True)  # uvloop has just cleared it; messages go whole.
+    await readable.wait()
+    started: Started = pipe.recv()
+    switchboard.load, switchboard.adapters = started.load, started.adapters
+    loop.add_reader(pipe, lambda: switchboard.deliver(pipe.recv()))
+    return started
+
+
+async def _drain(
+    told: asyncio.Event, server: PodServer, switchboard: Switchboard, seconds: float
+) -> None:
+    """What is left when the time is up moves to another engine, as after any loss."""
+    await told.wait()
+    await server.report_serving(())
+    switchboard.begin_draining()
+    deadline = asyncio.get_running_loop().time() + seconds
+    while True:
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)  # The last frames leave meanwhile.
+        if asyncio.get_running_loop().time() >= deadline or switchboard.is_idle:
+            return
 
 
 def _send(briefing: Briefing, switchboard: Switchboard, pipe: Connection) -> NoReturn:

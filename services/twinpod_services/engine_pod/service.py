@@ -77,6 +77,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         response = LinkResponse()
         while True:
             response.frame.load.CopyFrom(link_format.write_load(self._switchboard.load))
+            response.frame.draining = self._switchboard.is_draining
             await context.write(response)
             try:
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):

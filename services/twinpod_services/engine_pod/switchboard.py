@@ -2,11 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 
 from twinpod.v1 import engine_pb2
-from twinpod_engine.report import Load, Report
+from twinpod_engine.report import Ending, Load, Report
 from twinpod_engine.submission import AdapterChange
 from twinpod_services import link_format
 from twinpod_services.engine_pod.loop import News, Orders, Refusal
@@ -50,7 +50,14 @@ class LinkEnd:
 class Switchboard:
     """Lives on the server's event loop. Another thread takes the orders from `inbox`."""
 
-    def __init__(self, allows_adapter_changes: bool) -> None:
+    def __init__(
+        self, allows_adapter_changes: bool, on_ending: Callable[[Ending, str], None]
+    ) -> None:
+        """`on_ending` is also given the submission's traceparent."""
+        self.is_draining = False
+        self.news_count = 0
+        self._on_ending = on_ending
+        self._traceparents: dict[int, str] = {}  # by the engine's id, until the engine has ended it
         self.links: set[LinkEnd] = set()
         self.adapters: Mapping[str, str] = {}
         self._allows_adapter_changes = allows_adapter_changes
@@ -59,11 +66,31 @@ class Switchboard:
         self._routes: dict[int, tuple[LinkEnd, int]] = {}  # by the engine's id
         self._engine_ids = itertools.count()
 
+    @property
+    def awaits_news(self) -> bool:
+        """Also of requests whose links have gone."""
+        return bool(self._traceparents)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._routes and all(link.outbox.is_empty for link in self.links)
+
+    def begin_draining(self) -> None:
+        self.is_draining = True
+        for link in self.links:
+            link.outbox.room_for(0)  # Every frame says so from now on, and this makes one.
+
     def take_orders(self, link: LinkEnd, orders: engine_pb2.Orders) -> None:
         """Raises CallError if the link has broken the protocol, and must be closed."""
+        ids = [each.id for each in orders.submissions] + [
+            each.id for each in orders.adapter_changes
+        ]
+        if len({id for id in ids if id not in link.engine_ids}) < len(ids):
+            raise invalid("id", "is in use on this link")
         submissions, changes = [], []
         for message in orders.submissions:
             id = self._route(link, message.id)
+            self._traceparents[id] = message.traceparent
             try:
                 submissions.append(link_format.read_submission(message, id))
             except CallError as error:
@@ -93,19 +120,19 @@ class Switchboard:
         self.inbox.put(Orders(cancels=cancels))
 
     def deliver(self, news: News) -> None:
+        self.news_count += 1
         if isinstance(news, Refusal):
             self._deliver_refusal(news)
         else:
             self._deliver_report(news)
 
     def _route(self, link: LinkEnd, id: int) -> int:
-        if id in link.engine_ids:
-            raise invalid("id", f"{id} is in use on this link")
         link.engine_ids[id] = engine_id = next(self._engine_ids)
         self._routes[engine_id] = link, id
         return engine_id
 
     def _deliver_refusal(self, refusal: Refusal) -> None:
+        self._traceparents.pop(refusal.id, None)
         if route := self._routes.pop(refusal.id, None):
             link, id = route
             link.send_ending(link_format.write_refusal(refusal.error, id))
@@ -132,6 +159,8 @@ class Switchboard:
         for link, link_entries in entries.items():
             link.send_tokens(link_entries)
         for ending in report.endings:
+            if (traceparent := self._traceparents.pop(ending.id, None)) is not None:
+                self._on_ending(ending, traceparent)
             if route := self._routes.pop(ending.id, None):
                 link, id = route
                 link.send_ending(link_format.write_ending(ending, id))

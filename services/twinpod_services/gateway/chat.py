@@ -9,17 +9,20 @@ from twinpod_services.gateway.to_calls import chat_call, models_for
 from twinpod_services.tokenizer_pod.calls import Part, ScoredToken
 from twinpod_services.tokenizer_pod.generation import generate
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 from twinpod_tokenizers.replies.reader import CallDelta, Findings
 
 
-async def complete_chat(model: ServedModel, body: bodies.ChatCompletion) -> Json | Events:
+async def complete_chat(
+    model: ServedModel, body: bodies.ChatCompletion, ticket: Ticket
+) -> Json | Events:
     """Answer a chat, with tools and structured output."""
     [model] = models_for(model, body, 1)
-    parts = generate(model, chat_call(body), pacer=None)
+    parts = generate(model, chat_call(body), ticket, pacer=None)
     if body.stream:
-        head = envelope.heading("chatcmpl", "chat.completion.chunk", model.name)
+        head = envelope.heading(f"chatcmpl-{ticket.id}", "chat.completion.chunk", model.name)
         return envelope.streamed(head, _deltas(parts), body.stream_options)
-    head = envelope.heading("chatcmpl", "chat.completion", model.name)
+    head = envelope.heading(f"chatcmpl-{ticket.id}", "chat.completion", model.name)
     return await envelope.whole(head, _messages(parts))
 
 

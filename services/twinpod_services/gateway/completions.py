@@ -11,30 +11,35 @@ from twinpod_services.gateway.to_calls import completion_calls, models_for
 from twinpod_services.tokenizer_pod.calls import GenerateCall, Part, ScoredToken, Summary
 from twinpod_services.tokenizer_pod.generation import generate
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 from twinpod_services.tokenizer_pod.tokenization import detokenize
 from twinpod_tokenizers.detokenizer import Detokenizer
 from twinpod_tokenizers.prompts import TextPrompt, TokensPrompt
 from twinpod_tokenizers.vocabulary import Vocabulary
 
 
-async def complete(model: ServedModel, body: bodies.Completion) -> Json | Events:
+async def complete(model: ServedModel, body: bodies.Completion, ticket: Ticket) -> Json | Events:
     """Continue one or more prompts, of text or of ids."""
     calls = completion_calls(body)
     models = models_for(model, body, len(calls))
-    streams = [_pieces(models[i], call, body, i * body.n) for i, call in enumerate(calls)]
+    streams = [_pieces(models[i], call, body, ticket, i * body.n) for i, call in enumerate(calls)]
     pieces = streams[0] if len(streams) == 1 else _merged(streams)
-    head = envelope.heading("cmpl", "text_completion", model.name)
+    head = envelope.heading(f"cmpl-{ticket.id}", "text_completion", model.name)
     if body.stream:
         return envelope.streamed(head, pieces, body.stream_options)
     return await envelope.whole(head, pieces)
 
 
 async def _pieces(
-    model: ServedModel, call: GenerateCall, body: bodies.Completion, first_index: int
+    model: ServedModel,
+    call: GenerateCall,
+    body: bodies.Completion,
+    ticket: Ticket,
+    first_index: int,
 ) -> Pieces:
     drafts: dict[int, _Draft] = {}
     echo = None if body.echo else ""
-    async with aclosing(generate(model, call, pacer=None)) as parts:
+    async with aclosing(generate(model, call, ticket, pacer=None)) as parts:
         async for part in parts:
             if echo is None:  # By now the prompt is known to be valid.
                 echo = await _prompt_text(model, call)
@@ -122,3 +127,4 @@ async def _merged(streams: Sequence[Pieces]) -> Pieces:
     finally:
         for task in tasks:
             task.cancel()
+        await asyncio.wait(tasks)  # Each accounts for its tokens as it unwinds.

@@ -4,7 +4,6 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
-from uuid import uuid4
 
 from twinpod_services.gateway import bodies
 from twinpod_services.tokenizer_pod.calls import Summary
@@ -15,8 +14,7 @@ Events = AsyncGenerator[Json, None]
 Pieces = AsyncGenerator[Json | Summary, None]
 
 
-def heading(id_prefix: str, kind: str, model: str) -> Json:
-    id = f"{id_prefix}-{uuid4().hex}"
+def heading(id: str, kind: str, model: str) -> Json:
     return {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
 

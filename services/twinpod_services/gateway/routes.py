@@ -10,14 +10,16 @@ from pydantic.json_schema import models_json_schema
 from twinpod_services.gateway import bodies, chat, completions, unary
 from twinpod_services.gateway.envelope import Events, Json
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     body: type[bodies.ForModel]
-    answer: Callable[[ServedModel, Any], Awaitable[Json | Events]]
+    answer: Callable[[ServedModel, Any, Ticket], Awaitable[Json | Events]]
     # How the paths of gRPC's fields begin, and what they are called here. The first match counts.
     names: Mapping[str, str]
+    as_admin: bool = False
 
     def parameter(self, field: str, body: bodies.Body) -> str:
         given = body.model_fields_set
@@ -53,8 +55,10 @@ ROUTES = {
         bodies.Embeddings, unary.embed, {"inputs[0].images": "images", "inputs": "input"}
     ),
     "/v1/rerank": Route(bodies.Rerank, unary.rerank, {}),
-    "/v1/load_lora_adapter": Route(bodies.LoadAdapter, unary.load_adapter, _ADAPTER),
-    "/v1/unload_lora_adapter": Route(bodies.UnloadAdapter, unary.unload_adapter, _ADAPTER),
+    "/v1/load_lora_adapter": Route(bodies.LoadAdapter, unary.load_adapter, _ADAPTER, as_admin=True),
+    "/v1/unload_lora_adapter": Route(
+        bodies.UnloadAdapter, unary.unload_adapter, _ADAPTER, as_admin=True
+    ),
     "/tokenize": Route(bodies.Tokenize, unary.tokenize, _CHAT | {"prompt.images": "images"}),
     "/detokenize": Route(bodies.Detokenize, unary.detokenize, {"token_ids": "tokens"}),
 }
@@ -78,6 +82,7 @@ def openapi() -> Json:
         paths[path] = {"post": {"summary": summary, "requestBody": body, "responses": _RESPONSES}}
     for path, summary in (
         ("/v1/models", "List the models."),
+        ("/metrics", "For Prometheus."),
         ("/health", "200 when it can serve."),
     ):
         paths[path] = {"get": {"summary": summary, "responses": _RESPONSES}}

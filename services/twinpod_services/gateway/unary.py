@@ -12,16 +12,17 @@ from twinpod_services.tokenizer_pod import adapters, embedding, reranking, token
 from twinpod_services.tokenizer_pod.calls import EmbedCall, RerankCall, Summary
 from twinpod_services.tokenizer_pod.offloading import run_sized
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 from twinpod_tokenizers.prompts import Prompt
 
 
-async def embed(model: ServedModel, body: bodies.Embeddings) -> Json:
+async def embed(model: ServedModel, body: bodies.Embeddings, ticket: Ticket) -> Json:
     """Give a vector for each input."""
     call = EmbedCall(
         inputs=to_calls.prompts(body.input, "input", body.images),
         **body.model_dump(include={"dimensions", "truncate", "normalize", "cache_salt"}),
     )
-    result = await embedding.embed(model, call)
+    result = await embedding.embed(model, call, ticket)
     write = _as_base64 if body.encoding_format == "base64" else list
     vectors = await run_sized(
         sum(map(len, result.vectors)) // 4, lambda: [write(vector) for vector in result.vectors]
@@ -30,11 +31,11 @@ async def embed(model: ServedModel, body: bodies.Embeddings) -> Json:
     return {"object": "list", "model": model.name, "data": data, "usage": _usage(result.summary)}
 
 
-async def rerank(model: ServedModel, body: bodies.Rerank) -> Json:
+async def rerank(model: ServedModel, body: bodies.Rerank, ticket: Ticket) -> Json:
     """Rank documents for a query, best first."""
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     call = RerankCall(query=body.query, documents=texts, top_n=body.top_n, truncate=body.truncate)
-    ranking = await reranking.rerank(model, call)
+    ranking = await reranking.rerank(model, call, ticket)
     results = [
         {"index": index, "relevance_score": score}
         | ({"document": {"text": texts[index]}} if body.return_documents else {})
@@ -48,7 +49,7 @@ async def rerank(model: ServedModel, body: bodies.Rerank) -> Json:
     }
 
 
-async def tokenize(model: ServedModel, body: bodies.Tokenize) -> Json:
+async def tokenize(model: ServedModel, body: bodies.Tokenize, ticket: Ticket) -> Json:
     """Give the ids of a prompt or a chat."""
     prompt: Prompt
     if body.prompt is None:
@@ -59,25 +60,25 @@ async def tokenize(model: ServedModel, body: bodies.Tokenize) -> Json:
         raise invalid(min(of_chat), "cannot stand beside prompt")
     else:
         [prompt] = to_calls.prompts(body.prompt, "prompt", body.images, body.add_special_tokens)
-    encoded = await tokenization.tokenize(model, prompt)
+    encoded = await tokenization.tokenize(model, prompt, ticket)
     ids, spans = encoded.ids, [span._asdict() for span in encoded.spans]
     reply = {"count": len(ids), "max_model_len": _context_length(model), "tokens": ids}
     return reply | {"images": spans} if spans else reply
 
 
-async def detokenize(model: ServedModel, body: bodies.Detokenize) -> Json:
+async def detokenize(model: ServedModel, body: bodies.Detokenize, ticket: Ticket) -> Json:
     """Give the text of ids."""
     skip = body.skip_special_tokens
     return {"prompt": await tokenization.detokenize(model, body.tokens, skip_special_tokens=skip)}
 
 
-async def load_adapter(model: ServedModel, body: bodies.LoadAdapter) -> Json:
+async def load_adapter(model: ServedModel, body: bodies.LoadAdapter, ticket: Ticket) -> Json:
     """Load a LoRA adapter, on engines that allow it."""
     await adapters.load_adapter(model, body.lora_name, body.lora_path)
     return {"id": body.lora_name, "object": "model", "parent": model.base_name}
 
 
-async def unload_adapter(model: ServedModel, body: bodies.UnloadAdapter) -> Json:
+async def unload_adapter(model: ServedModel, body: bodies.UnloadAdapter, ticket: Ticket) -> Json:
     """Unload a LoRA adapter, on engines that allow it."""
     await adapters.unload_adapter(model, body.lora_name)
     return {"id": body.lora_name, "object": "model", "deleted": True}

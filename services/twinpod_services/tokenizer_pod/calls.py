@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any, NamedTuple, Self
-from uuid import uuid4
 
 from twinpod_engine.report import Ending, Logprobs
 from twinpod_tokenizers.prompts import ChatPrompt, Prompt, Tool
@@ -90,9 +89,17 @@ class Summary:
     decode_seconds: float
 
     @classmethod
-    def of(cls, endings: Sequence[Ending], *, prompt: int, cached: int, completion: int) -> Self:
+    def of(
+        cls,
+        request_id: str,
+        endings: Sequence[Ending],
+        *,
+        prompt: int,
+        cached: int,
+        completion: int,
+    ) -> Self:
         return cls(
-            request_id=uuid4().hex,
+            request_id=request_id,
             prompt_token_count=prompt,
             cached_token_count=cached,
             completion_token_count=completion,

@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from twinpod_engine.report import Ending, Logprobs, Outcome
-from twinpod_engine.submission import Generation, Pixels, Submission
+from twinpod_engine.submission import Generation, Submission
 from twinpod_services.errors import CallError
 from twinpod_services.tokenizer_pod.calls import Finish, Part, ScoredToken
 from twinpod_services.tokenizer_pod.link import Link
+from twinpod_services.tokenizer_pod.passage import Passage, Route
 from twinpod_services.tokenizer_pod.transcript import Transcript
 from twinpod_tokenizers.replies.reader import Findings
 from twinpod_tokenizers.vocabulary import Vocabulary
@@ -18,10 +19,7 @@ _PROMPT_TOKENS_A_PART = 256  # so that no part keeps the worker busy for long
 
 
 class Choice:
-    """Follows the engine whether or not the client is reading, so a stop string stops it at once.
-
-    `submission` and `token_ids` are all that another engine would need to carry on.
-    """
+    """Follows the engine even if the client does not read, so a stop string stops it at once."""
 
     def __init__(
         self,
@@ -42,19 +40,19 @@ class Choice:
         self._on_news = on_news
         self._streams = streams
         self._sent_token_count = 0
-        self._first_token_at = self._stopped_at = 0.0
+        self.first_token_at = self._stopped_at = 0.0
 
         # The prompt's logprobs come before the reply's. Its first token has none.
         scores_prompt = self._task.prompt_logprobs is not None
         self._logprobs: deque[Logprobs | None] = deque([None] if scores_prompt else ())
         self._sent_prompt_count = 0 if scores_prompt else len(submission.prompt)
 
-    def start(self, link: Link, pixels: Mapping[str, Pixels]) -> None:
-        self._link = link
-        link.submit(self.submission, self, pixels)
+    def start(self, route: Route, affinity: bytes, link: Link) -> None:
+        self._passage = Passage(route, self.submission, affinity, self)
+        self._passage.start(link)
 
     def cancel(self) -> None:
-        self._link.cancel(self.submission.id)
+        self._passage.cancel()
 
     def take_logprobs(self, logprobs: Sequence[Logprobs]) -> None:
         self._logprobs += logprobs
@@ -65,7 +63,7 @@ class Choice:
         if self._transcript.stopped:
             return  # The engine made these before the cancel reached it.
         if not self.token_ids:
-            self._first_token_at = time.monotonic()
+            self.first_token_at = time.monotonic()
         for token_id in token_ids:
             self.token_ids.append(token_id)
             if token_id in self._task.stop_ids:
@@ -83,7 +81,7 @@ class Choice:
         if isinstance(ending, Ending):
             self._transcript.close(len(self.token_ids) >= self._task.min_tokens)
             if self._stopped_at:  # The engine's clock ran on until the cancel reached it.
-                decode = min(ending.decode_seconds, self._stopped_at - self._first_token_at)
+                decode = min(ending.decode_seconds, self._stopped_at - self.first_token_at)
                 ending = replace(ending, decode_seconds=decode)
         self.ending = ending
         self._on_news(self)

@@ -1,9 +1,9 @@
 """Answers an Embed call: one submission for each input, and one reply when all have ended."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from twinpod_engine.report import Capabilities
-from twinpod_engine.submission import Embedding, Pixels, Submission
+from twinpod_engine.submission import Embedding, Submission
 from twinpod_engine.validation import validate
 from twinpod_services.errors import invalid
 from twinpod_services.tokenizer_pod.calls import EmbedCall, Embeddings, Summary
@@ -14,9 +14,12 @@ from twinpod_services.tokenizer_pod.limits import (
     check_prompt_size,
     check_reply_size,
 )
-from twinpod_services.tokenizer_pod.link import Link, new_submission_id
+from twinpod_services.tokenizer_pod.link import new_submission_id
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
+from twinpod_services.tokenizer_pod.passage import Passage, Route
+from twinpod_services.tokenizer_pod.routing import affinity
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 from twinpod_services.tokenizer_pod.tokenization import (
     blaming,
     encode_for_context,
@@ -28,42 +31,46 @@ _BYTES_A_VALUE = 4
 _FRAMING_BYTES_A_VECTOR = 16
 
 
-async def embed(model: ServedModel, call: EmbedCall) -> Embeddings:
+async def embed(model: ServedModel, call: EmbedCall, ticket: Ticket) -> Embeddings:
     check_input_count(len(call.inputs))
     capabilities = model.capabilities()
     if capabilities.reranks:
         raise invalid("model", "is a cross-encoder; it reranks, and cannot embed")
     parts = [image for prompt in call.inputs for image in prompt.images]
     most_tokens = capabilities.context_length * len(call.inputs)
-    images = await images_for_context(model, "inputs", parts, most_tokens)
+    images = await images_for_context(model, ticket, "inputs", parts, most_tokens)
     submissions = await run_sized(
         sum(map(work_for, call.inputs)), lambda: _submissions(model, call, images, capabilities)
     )
     vector_bytes = _BYTES_A_VALUE * (call.dimensions or capabilities.embedding_size)
     check_reply_size("inputs", len(submissions) * (vector_bytes + _FRAMING_BYTES_A_VECTOR))
-    return await embed_all(model, submissions, {image.digest: image.views for image in images})
+    route = Route(model, ticket, {image.digest: image.views for image in images})
+    # Only an image is worth going back to an engine for.
+    keys = [
+        affinity(p, s) if s.images else None for p, s in zip(call.inputs, submissions, strict=True)
+    ]
+    return await embed_all(route, submissions, keys)
 
 
 async def embed_all(
-    model: ServedModel, submissions: Sequence[Submission], pixels: Mapping[str, Pixels]
+    route: Route, submissions: Sequence[Submission], affinities: Sequence[bytes | None]
 ) -> Embeddings:
-    batch = Endings(len(submissions))
-    links: dict[int, Link] = {}
+    batch, passages = Endings(len(submissions)), []
     try:
-        for submission in submissions:
-            links[submission.id] = link = model.choose_link()
-            link.submit(submission, batch, pixels)
+        for submission, key in zip(submissions, affinities, strict=True):
+            link = route.first_link(key)
+            passages.append(Passage(route, submission, key, batch))
+            passages[-1].start(link)
         ended = await batch.wait()
     finally:
-        for id, link in links.items():
-            link.cancel(id)
+        for passage in passages:
+            passage.cancel()
 
-    endings = [ended[submission.id] for submission in submissions]
+    ticket, endings = route.ticket, [ended[submission.id] for submission in submissions]
+    ticket.prompt_tokens = sum(len(submission.prompt) for submission in submissions)
+    ticket.cached_tokens = sum(ending.cached_token_count for ending in endings)
     summary = Summary.of(
-        endings,
-        prompt=sum(len(submission.prompt) for submission in submissions),
-        cached=sum(ending.cached_token_count for ending in endings),
-        completion=0,
+        ticket.id, endings, prompt=ticket.prompt_tokens, cached=ticket.cached_tokens, completion=0
     )
     return Embeddings([ending.embedding for ending in endings], summary)
 

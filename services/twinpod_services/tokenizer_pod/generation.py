@@ -1,5 +1,6 @@
 """Answers a Generate call: one submission for each choice, and their parts as they come."""
 
+import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
@@ -10,8 +11,11 @@ from twinpod_services.tokenizer_pod.choice import Choice
 from twinpod_services.tokenizer_pod.limits import check_generate_call
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.pacer import Mailbox, Pacer
+from twinpod_services.tokenizer_pod.passage import Route
 from twinpod_services.tokenizer_pod.preparation import Prepared, prepare
+from twinpod_services.tokenizer_pod.routing import affinity
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 from twinpod_services.tokenizer_pod.tokenization import images_for_context
 from twinpod_services.tokenizer_pod.transcript import Transcript
 from twinpod_tokenizers.detokenizer import Detokenizer
@@ -21,14 +25,14 @@ from twinpod_tokenizers.vocabulary import Vocabulary
 
 
 async def generate(
-    model: ServedModel, call: GenerateCall, pacer: Pacer | None
+    model: ServedModel, call: GenerateCall, ticket: Ticket, pacer: Pacer | None
 ) -> AsyncGenerator[Part, None]:
     """Closing the generator cancels the work. A part holds all that came since the one before."""
     try:
         check_generate_call(call)
         capabilities = model.capabilities()
         parts, length = call.prompt.images, capabilities.context_length
-        images = await images_for_context(model, "prompt", parts, length)
+        images = await images_for_context(model, ticket, "prompt", parts, length)
         work = work_for(call.prompt) + call.format_size()
         prepared = await run_sized(work, lambda: prepare(model, call, images, capabilities))
     except CallError as error:
@@ -40,9 +44,10 @@ async def generate(
         Choice(submission, _transcript(call, prepared, vocabulary), vocabulary, news.post, streams)
         for submission in prepared.submissions
     ]
-    link = model.choose_link()  # One for all the choices, which then share the prompt's pages.
+    route, key = Route(model, ticket, prepared.pixels), affinity(call.prompt, choices[0].submission)
+    link = route.first_link(key)  # One for all the choices, which then share the prompt's pages.
     for choice in choices:
-        choice.start(link, prepared.pixels)
+        choice.start(route, key, link)
 
     unfinished = len(choices)
     try:
@@ -52,10 +57,11 @@ async def generate(
                 raise _in_the_callers_terms(choice.ending, call)
             part = choice.next_part()
             unfinished -= part.finish is not None
-            yield part if unfinished else replace(part, summary=_summarize(choices))
+            yield part if unfinished else replace(part, summary=_summarize(choices, ticket))
     finally:
         for choice in choices:
             choice.cancel()
+        _account(choices, ticket)
 
 
 def _transcript(call: GenerateCall, prepared: Prepared, vocabulary: Vocabulary) -> Transcript:
@@ -78,9 +84,25 @@ def _in_the_callers_terms(error: CallError, call: GenerateCall) -> CallError:
     return invalid(field, f"cannot be enforced: {error.reason}")
 
 
-def _summarize(choices: Sequence[Choice]) -> Summary:
+def _account(choices: Sequence[Choice], ticket: Ticket) -> None:
+    """Also for a call that was cut short. One that no engine took has used nothing."""
+    endings = [choice.ending for choice in choices if isinstance(choice.ending, Ending)]
+    begun = [choice for choice in choices if choice.token_ids]
+    if endings or begun:
+        ticket.prompt_tokens += len(choices[0].submission.prompt)
+        ticket.cached_tokens += min((ending.cached_token_count for ending in endings), default=0)
+        ticket.completion_tokens += sum(len(choice.token_ids) for choice in begun)
+    if begun:
+        first = min(choice.first_token_at for choice in begun)
+        ticket.first_token_at = min(first, ticket.first_token_at or first)
+        if gaps := max(len(choice.token_ids) for choice in begun) - 1:
+            ticket.per_token_seconds = (time.monotonic() - first) / gaps
+
+
+def _summarize(choices: Sequence[Choice], ticket: Ticket) -> Summary:
     endings = [choice.ending for choice in choices if isinstance(choice.ending, Ending)]
     return Summary.of(
+        ticket.id,
         endings,
         prompt=len(choices[0].submission.prompt),
         # The other choices find the prompt in the cache because one of them put it there.

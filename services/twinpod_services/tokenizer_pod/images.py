@@ -41,7 +41,7 @@ class Gallery:
         self._cache = LRUCache[bytes, PreparedImage](_CACHE_BYTES, lambda each: each.byte_count)
 
     async def prepare(
-        self, prompt_field: str, parts: Sequence[ImagePart], most_tokens: int | None
+        self, tenant: str, prompt_field: str, parts: Sequence[ImagePart], most_tokens: int | None
     ) -> list[PreparedImage]:
         """Images that need more than `most_tokens` are refused from their headers."""
         if not parts:
@@ -56,7 +56,7 @@ class Gallery:
             for part, data in zip(parts, files, strict=True):
                 with _blaming(part):
                     least += processor.least_token_count(data)
-            return [hashlib.sha256(data).digest() for data in files], least
+            return [hashlib.sha256(data).digest() + tenant.encode() for data in files], least
 
         hashes, least = await asyncio.to_thread(glance)
         if most_tokens is not None and least > most_tokens:

@@ -4,11 +4,12 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, Protocol
 
 import grpc
 
+from twinpod.transport import Metadata, bearer
 from twinpod.v1.engine_pb2 import (
     AdapterChange,
     FetchBundleRequest,
@@ -24,9 +25,11 @@ from twinpod_services import link_format
 from twinpod_services.errors import CallError, Code
 from twinpod_services.link_format import PROTOCOL_VERSION, Welcome
 from twinpod_services.outbox import Outbox
+from twinpod_services.processes import run_until_one_ends
 from twinpod_tokenizers.bundle import Bundle
 
 _BYTES_A_CANCEL = 10
+_TICK_SECONDS = 0.25
 
 Stream = grpc.aio.StreamStreamCall[LinkRequest, LinkResponse]
 
@@ -47,7 +50,18 @@ class Receiver(Protocol):
 
 
 class Link:
-    def __init__(self, channel: grpc.aio.Channel, stream: Stream, welcome: Welcome) -> None:
+    def __init__(
+        self,
+        address: str,
+        channel: grpc.aio.Channel,
+        metadata: Metadata,
+        stream: Stream,
+        welcome: Welcome,
+    ) -> None:
+        self.address = address
+        self.is_draining = False
+        self._metadata = metadata
+        self._silent_ticks = 0
         self.welcome = welcome
         self.adapters = welcome.adapters
         self._channel = channel
@@ -63,13 +77,18 @@ class Link:
         return self._load_from_others + len(self._receivers)
 
     def submit(
-        self, submission: Submission, receiver: Receiver, pixels: Mapping[str, Pixels]
+        self,
+        submission: Submission,
+        receiver: Receiver,
+        pixels: Mapping[str, Pixels],
+        traceparent: str,
     ) -> None:
         """The receiver's `end` is called exactly once, also after a cancel or a lost link."""
         self._receivers[submission.id] = receiver
         if submission.images:
             self._pixels[submission.id] = pixels
         message = link_format.write_submission(submission)
+        message.traceparent = traceparent
         self._outbox.room_for(message.ByteSize()).orders.submissions.append(message)
 
     def change_adapter(self, name: str, path: str, receiver: Receiver) -> None:
@@ -83,29 +102,42 @@ class Link:
 
     async def fetch_bundle(self) -> Bundle:
         pieces = defaultdict(list)
-        async for piece in EngineServiceStub(self._channel).FetchBundle(FetchBundleRequest()):
+        async for piece in EngineServiceStub(self._channel).FetchBundle(
+            FetchBundleRequest(), metadata=self._metadata
+        ):
             pieces[piece.name].append(piece.data)
         return Bundle({name: b"".join(data) for name, data in pieces.items()})
 
-    async def carry(self) -> None:
-        """Trade messages until the stream ends. Nothing may be submitted after that."""
+    async def carry(self, silence_seconds: float) -> None:
+        """Trade messages until the stream ends or falls silent. Submit nothing after that."""
         writer = asyncio.create_task(self._write_orders())
-        # A write fails only when the stream is gone, which the reads below see too.
+        # A write fails only when the stream is gone, which the reads see too.
         writer.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
-            while isinstance(response := await self._stream.read(), LinkResponse):
-                self._dispatch(response.frame)
+            await run_until_one_ends(self._read_frames(), self._await_silence(silence_seconds))
         finally:
             writer.cancel()
             receivers, self._receivers = self._receivers, {}
             for receiver in receivers.values():
                 receiver.end(CallError(Code.UNAVAILABLE, "the link to the engine was lost"))
 
+    async def _read_frames(self) -> None:
+        while isinstance(response := await self._stream.read(), LinkResponse):
+            self._silent_ticks = 0
+            self._dispatch(response.frame)
+
+    async def _await_silence(self, seconds: float) -> None:
+        """Ticks are counted, and not time, so that a stall of this worker's blames no engine."""
+        while self._silent_ticks * _TICK_SECONDS < seconds:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._silent_ticks += 1
+
     async def _write_orders(self) -> NoReturn:
         while True:
             await self._stream.write(await self._outbox.take())
 
     def _dispatch(self, frame: Frame) -> None:
+        self.is_draining = frame.draining
         if frame.HasField("adapters"):
             self.adapters = dict(frame.adapters.digests)
         for run in frame.logprobs:
@@ -126,14 +158,18 @@ class Link:
 
 
 @asynccontextmanager
-async def open_link(channel: grpc.aio.Channel) -> AsyncIterator[Link]:
-    """Wait for the engine, however long it takes to start, and shake hands."""
-    stream = EngineServiceStub(channel).Link(wait_for_ready=True)
+async def open_link(
+    address: str, channel: grpc.aio.Channel, secret: str | None
+) -> AsyncIterator[Link]:
+    """Shake hands. An engine that listens answers once it has loaded, however long that takes."""
+    metadata = bearer(secret)
+    stream = EngineServiceStub(channel).Link(metadata=metadata)
     try:
-        await stream.write(LinkRequest(hello=Hello(protocol_version=PROTOCOL_VERSION)))
+        with suppress(asyncio.InvalidStateError):  # The call has failed, and the read says how.
+            await stream.write(LinkRequest(hello=Hello(protocol_version=PROTOCOL_VERSION)))
         response = await stream.read()
         if not isinstance(response, LinkResponse):
             raise grpc.aio.AioRpcError(await stream.code(), details=await stream.details())
-        yield Link(channel, stream, link_format.read_welcome(response.welcome))
+        yield Link(address, channel, metadata, stream, link_format.read_welcome(response.welcome))
     finally:
         stream.cancel()

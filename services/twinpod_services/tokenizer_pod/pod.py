@@ -1,75 +1,121 @@
 """Starts one worker of a tokenizer pod, and runs it until it is signalled."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
-from twinpod_services.gateway.server import serving_http
+from twinpod_services.gateway.server import gateway
 from twinpod_services.grpc_server import OVERALL, PodServer
+from twinpod_services.http_server import HttpServer
 from twinpod_services.model_source import ModelSource
+from twinpod_services.pod_options import FrontOptions, LinkTls, PodOptions
 from twinpod_services.ports import Port
-from twinpod_services.processes import Announce, run_until_stopped
+from twinpod_services.processes import Announce, run_until_one_ends, run_until_stopped
+from twinpod_services.security.keys import Guard, Keys
+from twinpod_services.security.tls import channel_credentials
+from twinpod_services.telemetry.metrics import FrontMetrics
+from twinpod_services.telemetry.traces import Traces
 from twinpod_services.tokenizer_pod.catalog import Catalog
+from twinpod_services.tokenizer_pod.discovery import Discovery
 from twinpod_services.tokenizer_pod.grpc_services import SERVICES, PublicServices
 from twinpod_services.tokenizer_pod.image_access import ImageAccess
+from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Desk
 from twinpod_tokenizers.replies.options import ToolParserOptions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerOptions:
-    # None learns the model from the engines, under `served_name` if that is given.
-    source: ModelSource | None
+    # None learns the models from the engines, as one under `served_name` if that is given.
+    source: ModelSource | None = None
     served_name: str | None = None
-    engines: Sequence[str]
+    engines: Sequence[str] = ()
     parsers: ToolParserOptions
     access: ImageAccess
+    pod: PodOptions
+    front: FrontOptions
+    link_tls: LinkTls = LinkTls()
 
 
 def run_worker(options: WorkerOptions, port: Port, http_port: Port, announce: Announce) -> None:
-    run_until_stopped(_serve(options, port, http_port, announce))
+    run_until_stopped(lambda drain: _Worker(options, drain).serve(port, http_port, announce))
 
 
-async def _serve(options: WorkerOptions, port: Port, http_port: Port, announce: Announce) -> None:
-    catalog = Catalog(options.source, options.served_name, options.parsers, options.access)
+class _Worker:
+    def __init__(self, options: WorkerOptions, drain: asyncio.Event) -> None:
+        load = partial(
+            ServedModel.load,
+            parsers=options.parsers,
+            access=options.access,
+            failover_seconds=options.front.failover_timeout,
+        )
+        self._options = options
+        self._drain = drain
+        self._catalog = Catalog(options.source, options.served_name, load)
+        self._metrics = FrontMetrics()
 
-    def is_ready() -> bool:
-        return catalog.model is not None and bool(catalog.model.links or not options.engines)
+    def is_ready(self) -> bool:
+        models = self._catalog.models.values()
+        can_serve = any(model.links or not self._options.engines for model in models)
+        return can_serve and not self._drain.is_set()
 
-    server = PodServer(port, SERVICES)
-    PublicServices(catalog).add_to(server.server)
-    await server.start()
-    try:
-        async with serving_http(catalog, http_port, is_ready):
-            await catalog.load_given_model()
-            await _run_until_one_ends(
-                _report_health(catalog, server, is_ready, announce),
-                *map(catalog.stay_linked, options.engines),
+    async def serve(self, port: Port, http_port: Port, announce: Announce) -> None:
+        pod, front = self._options.pod, self._options.front
+        async with AsyncExitStack() as stack:
+            traces = None
+            if pod.otlp_traces_endpoint:
+                traces = Traces(pod.otlp_traces_endpoint, "twinpod-tokenizer")
+                stack.callback(traces.close)
+            desk = Desk(keys := Keys(front.api_key or (), front.admin_key), self._metrics, traces)
+            guard = Guard(keys, own=tuple(f"/{name}/" for name in SERVICES))
+            server = PodServer(
+                port, SERVICES, pod, guard if keys.are_needed else None, front.max_connection_age
             )
-    finally:
-        await server.stop()
+            PublicServices(self._catalog, desk).add_to(server.server)
+            application = gateway(self._catalog, desk, self.is_ready, front.max_connection_age)
+            http = HttpServer(application, http_port, pod)
+            await server.start()
+            stack.push_async_callback(server.stop)
+            await http.start()
+            await run_until_one_ends(
+                self._link_to_engines(),
+                self._report_health(server, announce),
+                self._drain_when_told(server, http),
+            )
 
+    async def _link_to_engines(self) -> NoReturn:
+        options, tls = self._options, self._options.link_tls
+        credentials = channel_credentials(
+            tls.engine_ca_certs, tls.engine_certfile, tls.engine_keyfile
+        )
+        await self._catalog.load_given_model()
+        silence = options.front.engine_silence_timeout
+        await Discovery(self._catalog, credentials, options.pod.link_secret, silence).follow(
+            options.engines
+        )
 
-async def _run_until_one_ends(*duties: Coroutine[None, None, object]) -> None:
-    tasks = [asyncio.create_task(duty) for duty in duties]
-    try:
-        await next(asyncio.as_completed(tasks))
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    async def _report_health(self, server: PodServer, announce: Announce) -> NoReturn:
+        announced = False
+        while True:
+            await self._catalog.changed.wait()
+            self._catalog.changed.clear()
+            models = [] if self._drain.is_set() else self._catalog.models.values()
+            for model in models:
+                self._metrics.engines.labels(model.name).set(len(model.links))
+            abilities = {ability for model in models for ability in model.abilities}
+            serving = [name for name, needs in SERVICES.items() if needs & abilities]
+            await server.report_serving([*serving, OVERALL] if self.is_ready() else serving)
+            if self.is_ready() and not announced:
+                announced = True
+                announce()
 
-
-async def _report_health(
-    catalog: Catalog, server: PodServer, is_ready: Callable[[], bool], announce: Announce
-) -> NoReturn:
-    announced = False
-    while True:
-        await catalog.changed.wait()
-        catalog.changed.clear()
-        abilities, ready = catalog.model.abilities if catalog.model else [], is_ready()
-        serving = [name for name, needs in SERVICES.items() if needs.intersection(abilities)]
-        await server.report_serving([*serving, OVERALL] if ready else serving)
-        if ready and not announced:
-            announced = True
-            announce()
+    async def _drain_when_told(self, server: PodServer, http: HttpServer) -> None:
+        """Fail the health checks, go on until balancers have noticed, then let calls finish."""
+        await self._drain.wait()
+        self._catalog.changed.set()
+        await asyncio.sleep(self._options.front.drain_delay)
+        seconds = self._options.pod.drain_timeout
+        await asyncio.gather(server.server.stop(seconds), http.drain(seconds))

@@ -13,13 +13,15 @@ from twinpod_services.tokenizer_pod.limits import (
 )
 from twinpod_services.tokenizer_pod.link import new_submission_id
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
+from twinpod_services.tokenizer_pod.passage import Route
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 from twinpod_services.tokenizer_pod.tokenization import blaming
 from twinpod_tokenizers.prompts import TextPrompt
 from twinpod_tokenizers.tokenizer import Tokenizer
 
 
-async def rerank(model: ServedModel, call: RerankCall) -> Ranking:
+async def rerank(model: ServedModel, call: RerankCall, ticket: Ticket) -> Ranking:
     check_input_count(len(call.documents), "documents")
     if call.top_n is not None and call.top_n < 1:
         raise invalid("top_n", f"is {call.top_n}; it must be at least 1")
@@ -28,7 +30,7 @@ async def rerank(model: ServedModel, call: RerankCall) -> Ranking:
         raise invalid("model", "is no cross-encoder; it cannot rerank")
     work = sum(work_for(TextPrompt(text)) for text in (call.query, *call.documents))
     submissions = await run_sized(work, lambda: _submissions(model.tokenizer, call, capabilities))
-    embeddings = await embed_all(model, submissions, pixels={})
+    embeddings = await embed_all(Route(model, ticket, {}), submissions, [None] * len(submissions))
     scores = [(index, vector[0]) for index, vector in enumerate(embeddings.vectors)]
     scores.sort(key=lambda entry: -entry[1])
     return Ranking(scores[: call.top_n], embeddings.summary)

@@ -1,5 +1,6 @@
 """One model as a worker knows it: its tokenizer, its defaults and the engines that run it."""
 
+import asyncio
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Self
@@ -41,11 +42,18 @@ class ServedModel:
     gallery: Gallery
     eos_ids: frozenset[int]
     default_sampling: Sampling
+    failover_seconds: float
     links: list[Link] = field(default_factory=list)
+    linked: asyncio.Event = field(default_factory=asyncio.Event)  # pulses as a link is added
 
     @classmethod
     def load(
-        cls, name: str, bundle: Bundle, parsers: ToolParserOptions, access: ImageAccess
+        cls,
+        name: str,
+        bundle: Bundle,
+        parsers: ToolParserOptions,
+        access: ImageAccess,
+        failover_seconds: float,
     ) -> Self:
         """Takes seconds: call it off the event loop."""
         tokenizer = load_tokenizer(bundle)
@@ -58,6 +66,7 @@ class ServedModel:
         }
         return cls(
             name=name,
+            failover_seconds=failover_seconds,
             base_name=name,
             bundle_digests=bundle.digests,
             tokenizer=tokenizer,
@@ -97,9 +106,6 @@ class ServedModel:
         """What every engine can do. They run one checkpoint, so only their contexts can differ."""
         offers = (link.welcome.capabilities for link in self.live_links())
         return min(offers, key=lambda offer: offer.context_length)
-
-    def choose_link(self) -> Link:
-        return min(self.live_links(), key=lambda link: link.load)
 
     def live_links(self) -> list[Link]:
         links = self.links

@@ -10,6 +10,7 @@ from twinpod_services.tokenizer_pod.images import Encoded
 from twinpod_services.tokenizer_pod.limits import check_id_count, check_prompt_size
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.served_model import ServedModel
+from twinpod_services.tokenizer_pod.tickets import Ticket
 from twinpod_tokenizers.detokenizer import detokenize as detokenize_whole
 from twinpod_tokenizers.errors import InvalidPromptError
 from twinpod_tokenizers.images.processor import PreparedImage
@@ -30,11 +31,15 @@ def blaming(prompt_field: str) -> Iterator[None]:
 
 
 async def images_for_context(
-    model: ServedModel, field: str, parts: Sequence[ImagePart], most_tokens: int | None
+    model: ServedModel,
+    ticket: Ticket,
+    field: str,
+    parts: Sequence[ImagePart],
+    most_tokens: int | None,
 ) -> list[PreparedImage]:
     if parts and not model.capabilities().sees:
         raise invalid("model", "takes no images")
-    return await model.gallery.prepare(field, parts, most_tokens)
+    return await model.gallery.prepare(ticket.tenant, field, parts, most_tokens)
 
 
 def encode_for_context(
@@ -55,9 +60,9 @@ def encode_for_context(
     return model.gallery.place(ids, images)
 
 
-async def tokenize(model: ServedModel, prompt: Prompt) -> Encoded:
+async def tokenize(model: ServedModel, prompt: Prompt, ticket: Ticket) -> Encoded:
     check_prompt_size("prompt", prompt)
-    images = await model.gallery.prepare("prompt", prompt.images, most_tokens=None)
+    images = await model.gallery.prepare(ticket.tenant, "prompt", prompt.images, most_tokens=None)
     with blaming("prompt"):
         return await run_sized(
             work_for(prompt), lambda: model.gallery.place(model.tokenizer.encode(prompt), images)

@@ -21,7 +21,9 @@ from tests.pictures import noise
 from tests.tiny_models import OTHER_DECODERS, save_tiny_model
 from tests.tiny_vision_models import save_vision_model
 from twinpod_engine.errors import StartError
+from twinpod_engine.loading.checkpoint import open_checkpoint
 from twinpod_engine.loading.tensorizer import write_tensorizer
+from twinpod_engine.options import EngineOptions
 
 YARN = {"factor": 32, "original_max_position_embeddings": 16, "beta": 2, "alpha": 1}
 MINISTRAL_PARAMS = {
@@ -193,3 +195,21 @@ def test_overrides_replace_settings_at_any_depth(folder, tmp_path):
     rope = {"rope_type": "linear", "factor": 2.0}
     reference = save_tiny_model(tmp_path / "scaled", rope_parameters=rope | {"rope_theta": 1e4})
     assert_serves_as(reference, folder, hf_overrides={"rope_parameters": rope})
+    assert_serves_as(
+        reference, folder, hf_overrides={"rope_scaling": {"type": "linear", "factor": 2.0}}
+    )
+
+
+def test_an_override_finds_the_text_config_and_ropes_newer_spelling(tmp_path):
+    save_vision_model(tmp_path, "mistral3", rope_theta=5e5)
+    overrides = {
+        "max_position_embeddings": 99,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    }
+    text = open_checkpoint(tmp_path, EngineOptions(hf_overrides=overrides)).settings["text_config"]
+    assert text["max_position_embeddings"] == 99
+    assert text["rope_parameters"] == overrides["rope_scaling"] | {"rope_theta": 5e5}
+
+
+def test_a_head_of_its_own_outranks_a_config_that_says_tied(mistral, folder):
+    assert_serves_as(mistral.reference, folder, hf_overrides={"tie_word_embeddings": True})

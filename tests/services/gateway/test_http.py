@@ -242,11 +242,13 @@ def test_the_openapi_description_admits_what_the_routes_take(http):
     assert "openapi.json" in http.get("/docs").text
 
 
-def test_a_lost_engine_ends_streams_with_an_error_and_fails_the_health_check(tekken_folder):
+def test_a_lost_engine_ends_streams_with_an_error_and_fails_the_health_check(smollm_folder):
     body = {"prompt": "a", "max_tokens": 100_000, "cache_salt": "slow", "stream": True}
     with (
-        start_scripted_engine(tekken_folder, most_requests=1) as engine,
-        start("tokenizer", "--engine", engine.address, "--workers=2") as pod,
+        start_scripted_engine(smollm_folder, most_requests=1) as engine,
+        start(
+            "tokenizer", "--engine", engine.address, "--workers=2", "--failover-timeout=0.1"
+        ) as pod,
         httpx2.Client(base_url=pod.url, timeout=None) as http,
     ):
         assert http.get("/health").status_code == 200

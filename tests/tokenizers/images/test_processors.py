@@ -122,6 +122,9 @@ def test_overrides_resize_and_an_unknown_one_stops_the_start(checkpoint_of, smol
     folder = checkpoint_of("qwen2_vl").folder
     processor = load(folder, image_overrides={"max_pixels": 3136}).image_processor
     assert processor.prepare(plain("red", 500, 500)).grid == (2, 2)
+    files = dict(Bundle.from_folder(folder, image_overrides={"size": {"longest_edge": 3136}}).files)
+    files["preprocessor_config.json"] = b'{"min_pixels": 3136, "max_pixels": 12845056}'
+    assert load_tokenizer(Bundle(files)).image_processor.grid(500, 500) == (2, 2)
     for overrides, saying in [
         ({"max_pixel": 1}, "sets max_pixel; .* max_pixels"),
         ({"max_pixels": "many"}, "no size"),
@@ -159,6 +162,20 @@ def test_tekken_gives_the_ids_of_mistral_common(tokenizer_of, mistral_common_of,
     expected = mistral_common_of("tekken").encode_chat_completion(request).tokens
     chat = ChatPrompt([Message(Role.USER, [TextPart("Hi"), ImagePart(saved(picture))])])
     assert ids_of(tokenizer_of("tekken"), chat) == expected
+
+
+def test_a_processors_chat_gets_the_bos_that_its_template_leaves_out(checkpoint_of):
+    reference = hf.AutoTokenizer.from_pretrained(checkpoint_of("llava").folder, bos_token="<s>")
+    reference.add_bos_token = True
+    files = {"tokenizer.json": reference.backend_tokenizer.to_str().encode()}
+    files["tokenizer_config.json"] = b'{"bos_token": "<s>"}'
+    for template in ("USER: Hi", "<s>USER: Hi"):
+        bundle = Bundle.from_folder(checkpoint_of("llava").folder, chat_template=template)
+        ids = load_tokenizer(Bundle(dict(bundle.files) | files)).encode(
+            ChatPrompt([Message(Role.USER)])
+        )
+        assert ids == reference.encode("USER: Hi")
+        assert ids[0] == reference.bos_token_id
 
 
 def test_a_lying_photograph_has_the_ids_of_an_upright_one(tokenizer_of):

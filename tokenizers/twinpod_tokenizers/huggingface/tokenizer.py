@@ -76,7 +76,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return encoding.ids, encoding.offsets
 
     def _encode_chat(self, chat: ChatPrompt) -> list[int]:
-        return self._literal.encode(self._lay_out(chat))
+        ids = self._literal.encode(self._lay_out(chat))
+        # Unlike transformers' tokenizers, its processors add a BOS that the template has not.
+        lacks_bos = self.image_processor and ids[:1] != [self.vocabulary.bos_id]
+        return [*self._opening_ids, *ids] if lacks_bos else ids
 
     def _kept_texts(self, chat: ChatPrompt) -> list[str]:
         return [piece for piece in self._lay_out(chat) if isinstance(piece, str)]

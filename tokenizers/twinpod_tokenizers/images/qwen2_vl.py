@@ -20,6 +20,9 @@ class Qwen2VL(ImageProcessor):
         self._cell: int = tower.get("patch_size", 14) * tower.get("spatial_merge_size", 2)
         self._least = settings.bound("min_pixels", settings.length("size", "shortest_edge", 3136))
         self._most = settings.bound("max_pixels", settings.length("size", "longest_edge", 1003520))
+        if settings.is_overridden("size"):  # Saved bounds would otherwise outrank it.
+            self._least = settings.length("size", "shortest_edge", self._least)
+            self._most = settings.length("size", "longest_edge", self._most)
         if self._least > self._most:
             raise BundleError(f"min_pixels is {self._least}, above max_pixels of {self._most}")
 

@@ -38,6 +38,9 @@ class ImageSettings:
     def bound(self, name: str, default: int) -> int:
         return self._checked(name, self.get(name, default))
 
+    def is_overridden(self, name: str) -> bool:
+        return name in self._overrides
+
     def require(self, name: str, supported: object) -> None:
         if (value := self.get(name, supported)) != supported:
             raise BundleError(f"the image setting {name} is {value!r}; only {supported!r} works")

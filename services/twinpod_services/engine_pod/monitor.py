@@ -1,0 +1,56 @@
+"""Watches the engine's loop from the other process: for metrics and traces, and for a hang."""
+
+import asyncio
+from typing import NoReturn
+
+from aiohttp import web
+
+from twinpod_engine.report import Ending
+from twinpod_services.engine_pod.switchboard import Switchboard
+from twinpod_services.errors import CallError, FatalError
+from twinpod_services.security.keys import Keys
+from twinpod_services.telemetry.metrics import EngineMetrics, serve_metrics
+from twinpod_services.telemetry.traces import Traces
+
+_TICK_SECONDS = 0.5
+
+
+class Monitor:
+    def __init__(self, traces: Traces | None) -> None:
+        self._metrics = EngineMetrics()
+        self._traces = traces
+
+    def note_ending(self, ending: Ending, traceparent: str) -> None:
+        self._metrics.queue_time.observe(ending.queue_seconds)
+        if self._traces and traceparent:
+            self._traces.record_stay(traceparent, ending)
+
+    async def watch(self, switchboard: Switchboard, step_timeout: float) -> NoReturn:
+        """Ticks are counted, and not time, so that a pod that was frozen whole can go on."""
+        metrics, preemptions, news, silent_ticks = self._metrics, 0, 0, 0
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            load = switchboard.load
+            metrics.running.set(load.running_count)
+            metrics.waiting.set(load.waiting_count)
+            metrics.cache_usage.set(load.used_page_count / max(load.page_count, 1))
+            metrics.preemptions.inc(load.preemption_count - preemptions)
+            preemptions = load.preemption_count
+
+            is_silent = switchboard.news_count == news and switchboard.awaits_news
+            news, silent_ticks = switchboard.news_count, silent_ticks + 1 if is_silent else 0
+            if silent_ticks * _TICK_SECONDS >= step_timeout:
+                raise FatalError(f"the engine has made no step in {step_timeout:g} seconds")
+
+
+def metrics_application(keys: Keys) -> web.Application:
+    async def metrics(request: web.Request) -> web.Response:
+        try:
+            keys.tenant(request.headers.get("authorization"))
+        except CallError as error:
+            raise web.HTTPUnauthorized(text=error.reason) from None
+        return await serve_metrics(request)
+
+    application = web.Application()
+    application.router.add_get("/metrics", metrics)
+    return application

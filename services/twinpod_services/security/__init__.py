@@ -1,0 +1,1 @@
+"""Who may call a pod, and who may listen in."""

@@ -1,0 +1,1 @@
+"""Logs, metrics and traces. None of them holds a prompt, a reply or a key."""

@@ -1,0 +1,105 @@
+"""What a move resends and what it drops, with links that are only notebooks."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from twinpod_engine.report import Ending, Outcome
+from twinpod_engine.submission import Generation, Submission
+from twinpod_services.errors import CallError, Code
+from twinpod_services.tokenizer_pod import passage
+from twinpod_services.tokenizer_pod.passage import Passage, Route
+from twinpod_services.tokenizer_pod.tickets import Ticket
+
+LOST = CallError(Code.UNAVAILABLE, "lost")
+
+
+def link(checkpoint="a", context_length=99):
+    capabilities, sent = SimpleNamespace(context_length=context_length), []
+    welcome = SimpleNamespace(checkpoint_digest=checkpoint, capabilities=capabilities)
+    return SimpleNamespace(
+        welcome=welcome,
+        adapters={},
+        is_draining=False,
+        load=0,
+        sent=sent,
+        submit=lambda submission, *_: sent.append(submission),
+        cancel=lambda id: None,
+    )
+
+
+class Trip:
+    def __init__(self, links, seconds=60, **settings):
+        self.logprobs, self.tokens, self.endings = [], [], asyncio.Queue()
+        self.take_logprobs, self.take_tokens = self.logprobs.extend, self.tokens.extend
+        self.end = self.endings.put_nowait
+        model = SimpleNamespace(links=links, linked=asyncio.Event(), failover_seconds=seconds)
+        submission = Submission(id=-1, prompt=[1, 2, 3], task=Generation(max_tokens=9, **settings))
+        self.passage = Passage(Route(model, Ticket("test"), {}), submission, None, self)
+        self.passage.start(link())
+
+
+async def next_sent(link):
+    while not link.sent:  # noqa: ASYNC110
+        await asyncio.sleep(0)
+    return link.sent.pop()
+
+
+def test_logprobs_that_outran_their_tokens_are_not_repeated():
+    async def run():
+        trip = Trip([other := link()], logprobs=0, prompt_logprobs=0)
+        trip.passage.take_logprobs(["second"])
+        trip.passage.end(LOST)
+        assert (await next_sent(other)).task.prompt_logprobs == 0
+        trip.passage.take_logprobs(["second", "third", "of 7"])
+        trip.passage.take_tokens([7])
+        trip.passage.take_logprobs(["of 8"])
+        trip.passage.end(LOST)
+        resumed = await next_sent(other)
+        assert (resumed.task.generated, resumed.task.prompt_logprobs) == ([7], None)
+        trip.passage.take_logprobs(["of 8", "of 9"])
+        trip.passage.end(Ending(id=resumed.id, outcome=Outcome.LENGTH))
+        assert trip.logprobs == ["second", "third", "of 7", "of 8", "of 9"]
+        assert (await trip.endings.get()).id == -1
+
+    asyncio.run(run())
+
+
+def test_a_move_outwaits_a_full_queue(monkeypatch):
+    monkeypatch.setattr(passage, "_PAUSE_SECONDS", 0)
+
+    async def run():
+        trip = Trip([other := link()])
+        for error in (LOST, *[CallError(Code.RESOURCE_EXHAUSTED, "full")] * 5):
+            trip.passage.end(error)
+            await next_sent(other)
+        assert trip.endings.empty()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    "other", [link(checkpoint="b"), link(context_length=11)], ids=["weights", "context"]
+)
+def test_no_move_is_to_an_engine_that_would_give_another_reply(other):
+    async def run():
+        trip = Trip([other], seconds=0.01)
+        trip.passage.end(LOST)
+        assert ((await trip.endings.get()).code, other.sent) == (Code.UNAVAILABLE, [])
+
+    asyncio.run(run())
+
+
+def test_a_cancel_ends_the_wait_for_an_engine_once():
+    async def run():
+        trip = Trip([])
+        trip.passage.end(LOST)
+        trip.passage.cancel()
+        trip.passage.cancel()
+        assert (trip.endings.get_nowait().outcome, trip.endings.empty()) == (
+            Outcome.CANCELLED,
+            True,
+        )
+
+    asyncio.run(run())
