@@ -1,5 +1,6 @@
 # With a GPU:   docker compose up
 # With none:    docker compose -f docker-compose.yml -f deploy/no-gpu.yml up
+# More pods:    docker compose up --scale tokenizer=4
 # MODEL, PORT, HTTP_PORT, WORKERS and HF_TOKEN come from the shell or from .env. See docs/deployment.md.
 name: twinpod
 
@@ -12,6 +13,10 @@ services:
     environment:
       TWINPOD_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       HF_TOKEN:
+      TWINPOD_LINK_SECRET:
+      TWINPOD_LOG_FORMAT:
+      TWINPOD_OTLP_TRACES_ENDPOINT:
+      TWINPOD_METRICS_PORT:
     env_file:
       - path: .env # for any other TWINPOD_* setting
         required: false
@@ -28,6 +33,7 @@ services:
       test: [CMD, twinpod, health, "127.0.0.1:50052"]
       interval: 10s
       start_period: 30m # The first start downloads the model.
+    stop_grace_period: 45s # to drain
     restart: unless-stopped
 
   # It learns the model from the engine, so it needs neither the Hub nor the cache.
@@ -38,14 +44,27 @@ services:
     command: [tokenizer, --host=0.0.0.0, --port=50051, --http-port=8000, --engine=engine:50052]
     environment:
       TWINPOD_WORKERS: ${WORKERS:-2}
-    ports:
-      - 127.0.0.1:${PORT:-50051}:50051
-      - 127.0.0.1:${HTTP_PORT:-8000}:8000
+      TWINPOD_DRAIN_DELAY: "3" # for the proxy's health checks to notice
+      TWINPOD_API_KEY:
+      TWINPOD_ADMIN_KEY:
+      TWINPOD_LINK_SECRET:
+      TWINPOD_LOG_FORMAT:
+      TWINPOD_OTLP_TRACES_ENDPOINT:
     depends_on: [engine]
     healthcheck:
       test: [CMD, twinpod, health, "127.0.0.1:50051"]
       interval: 10s
       start_period: 30m
+    stop_grace_period: 45s
+    restart: unless-stopped
+
+  proxy:
+    image: haproxy:3.2
+    volumes:
+      - ./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
+    ports:
+      - 127.0.0.1:${PORT:-50051}:50051
+      - 127.0.0.1:${HTTP_PORT:-8000}:8000
     restart: unless-stopped
 
 volumes:

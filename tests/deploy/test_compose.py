@@ -56,12 +56,13 @@ def test_the_services_turn_healthy_and_answer_on_the_published_port():
             assert network.is_healthy(engine)
             assert network.is_healthy(tokenizer)
 
-    published = [network.translate(port.rpartition(":")[2]) for port in tokenizer["ports"]]
+    published = [network.translate(port.rpartition(":")[2]) for port in SERVICES["proxy"]["ports"]]
     assert published == [pod.port, http_port]
 
 
 def test_pods_listen_for_each_other_but_only_loopback_is_published():
-    assert all("--host=0.0.0.0" in service["command"] for service in SERVICES.values())
+    assert all("--host=0.0.0.0" in SERVICES[pod]["command"] for pod in ("engine", "tokenizer"))
+    assert "ports" not in SERVICES["tokenizer"]  # or it could not be scaled
     published = [port for service in SERVICES.values() for port in service.get("ports", [])]
     assert list(map(with_defaults, published)) == ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
 

@@ -1,4 +1,12 @@
+from contextlib import ExitStack
+
 import pytest
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,68 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: twinpod-engine
+spec:
+  replicas: 2
+  minReadySeconds: 40 # for DNS to bring a new engine to the tokenizer pods, before the next stops
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # There may be no spare GPU.
+  selector:
+    matchLabels: {app.kubernetes.io/name: twinpod-engine}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: twinpod-engine}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # They would set TWINPOD_PORT and the like.
+      terminationGracePeriodSeconds: 45 # over --drain-timeout
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: engine
+          image: twinpod-engine
+          args: [engine, --host=0.0.0.0, --port=50052, --metrics-port=9090, --log-format=json]
+          envFrom:
+            - configMapRef: {name: twinpod-engine}
+            - secretRef: {name: twinpod, optional: true}
+          ports:
+            - {name: link, containerPort: 50052}
+            - {name: metrics, containerPort: 9090}
+          # No liveness probe: an engine that hangs exits, and a download may take any time.
+          readinessProbe:
+            grpc: {port: 50052}
+            periodSeconds: 2
+          resources:
+            requests: {cpu: "4", memory: 16Gi}
+            limits: {nvidia.com/gpu: 1}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+      volumes:
+        - name: cache
+          emptyDir: {}
+---
+# Headless, so that the name has each engine's address, and tokenizer pods do the routing.
+apiVersion: v1
+kind: Service
+metadata:
+  name: twinpod-engine
+spec:
+  clusterIP: None
+  selector: {app.kubernetes.io/name: twinpod-engine}
+  ports:
+    - {name: link, port: 50052, appProtocol: kubernetes.io/h2c}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: twinpod-engine
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: twinpod-engine}
