@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from twinpod_services.errors import FatalError
 from twinpod_services.pod_options import PodOptions
@@ -11,12 +12,15 @@ from twinpod_services.ports import Port
 from twinpod_services.security.tls import server_context
 
 _PENDING_CONNECTIONS = 4096
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class HttpServer:
     def __init__(self, application: web.Application, port: Port, pod: PodOptions) -> None:
         self._port = port
         self._tls = server_context(pod)
+        self._in_flight = 0
+        application.middlewares.insert(0, self._count)
         self._runner = web.AppRunner(
             application,
             handler_cancellation=True,  # so that a client that hangs up stops its work
@@ -44,4 +48,18 @@ class HttpServer:
     async def drain(self, seconds: float) -> None:
         """Take no more requests, and wait for those that have begun."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._runner.cleanup(), seconds)
+            async with asyncio.timeout(seconds):
+                for site in self._runner.sites:
+                    await site.stop()
+                # From its cleanup on, aiohttp drops what arrives, even the rest of a body.
+                while self._in_flight:  # noqa: ASYNC110
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
+                await self._runner.cleanup()
+
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._in_flight += 1
+        try:
+            return await handler(request)
+        finally:
+            self._in_flight -= 1

@@ -25,6 +25,9 @@ from twinpod_services.telemetry.logs import start_logging
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STOP_SECONDS = 10
+# A child ignores SIGINT while it imports, and this afterwards. SIGTERM would not do: an engine
+# that had crashed would say that it was draining.
+_END_IMPORTS = signal.SIGUSR1
 
 Announce = Callable[[], None]
 
@@ -72,8 +75,8 @@ def run_jobs(
                 _stop(list(group), [signal.SIGTERM], drain_delay + pod.drain_timeout)
             raise
         finally:
-            for process in children.values():  # One that is still importing ignores the first.
-                _stop([process], STOP_SIGNALS, 0)
+            for process in children.values():
+                _stop([process], [_END_IMPORTS, signal.SIGINT], 0)
 
 
 def run_until_stopped(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) -> None:
@@ -163,6 +166,7 @@ def _describe_end(process: BaseProcess) -> str:
 
 def _run_child(job: Job, log_format: LogFormat, pipe: Connection) -> None:
     prepare_process(log_format)
+    signal.signal(_END_IMPORTS, signal.SIG_IGN)
     if not job.drains:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, name="follow-parent", daemon=True).start()

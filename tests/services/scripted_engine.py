@@ -35,6 +35,7 @@ class ScriptedEngine:
         checkpoint="scripted",
         most_requests=8192,
         step_seconds=0.001,
+        adapters=(),
         **given,
     ):
         wait_for_briefing()
@@ -48,7 +49,7 @@ class ScriptedEngine:
         self.capabilities = Capabilities(**usual | given)
         self.most_requests = most_requests
         self.step_seconds = step_seconds
-        self.adapters = {}
+        self.adapters = {name: f"digest of {name}" for name in adapters}
         self.running = {}
         self.endings = []
 

@@ -1,6 +1,7 @@
 """What `serve`, `engine` and `tokenizer` do: check what is quick, fetch the model, run the pods."""
 
 import logging
+import os
 import re
 import secrets
 import time
@@ -26,6 +27,7 @@ from twinpod_tokenizers.replies.choosing import check_tool_parsers
 _log = logging.getLogger(__name__)
 
 _ENGINE_EXTRA = ("torch", "transformers", "safetensors", "psutil")
+_KEY_VARIABLES = ("TWINPOD_API_KEY", "TWINPOD_ADMIN_KEY", "TWINPOD_LINK_SECRET")
 _HOST_AND_PORT = re.compile(r"[^/\s,]+:\d+")
 
 
@@ -37,6 +39,9 @@ class Launch:
     ) -> None:
         prepare_process(pod.log_format)
         server_context(pod)
+        for name in _KEY_VARIABLES:  # The parser takes an empty one as unset, which admits anyone.
+            if name in os.environ and not os.environ[name].strip():
+                raise FatalError(f"{name} is empty")
         self._pod, self._host, self._workers = pod, host, workers
         self._started_at = time.monotonic()
         self._ports = [Port.claim(host, port, shared=workers > 1)]  # gRPC's, then any of HTTP
@@ -54,9 +59,12 @@ class Launch:
         """The link stays on loopback, without TLS. If clients must prove themselves, so must it."""
         require_engine_extra()
         check_tool_parsers(worker.parsers)
+        if engine_pod.metrics_port:
+            raise FatalError("--metrics-port is for `twinpod engine`; here they are on --http-port")
         source, options = fetch_model(model, flags, options)
-        is_guarded = worker.front.api_key or worker.front.admin_key or self._pod.ssl_ca_certs
-        pod = replace(self._pod, link_secret=secrets.token_hex() if is_guarded else None)
+        pod = self._pod
+        if worker.front.api_key or worker.front.admin_key or pod.ssl_ca_certs:
+            pod = replace(pod, link_secret=pod.link_secret or secrets.token_hex())
         inner = replace(pod, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None)
         link_port = Port.claim("127.0.0.1", 0)
         # Given the model, the workers load its tokenizer while the engine loads its weights.

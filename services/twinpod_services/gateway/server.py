@@ -60,19 +60,18 @@ def gateway(
 
     first_seen: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by a connection's task
 
-    async def retire_old_connection(request: web.Request, response: web.StreamResponse) -> None:
+    async def retire_connection(request: web.Request, response: web.StreamResponse) -> None:
+        """Its client's next one may reach a pod that is newer, or is not draining."""
         now = time.monotonic()
-        if (
-            connection_seconds
-            and now - first_seen.setdefault(request.task, now) > connection_seconds
-        ):
+        age = now - first_seen.setdefault(request.task, now)
+        if 0 < connection_seconds < age or not is_ready():
             response.force_close()
             response.headers["Connection"] = "close"
 
     application = web.Application(
         client_max_size=MAX_MESSAGE_BYTES, middlewares=[_errors_as_json, guard]
     )
-    application.on_response_prepare.append(retire_old_connection)
+    application.on_response_prepare.append(retire_connection)
     for path, route in ROUTES.items():
         application.router.add_post(path, partial(_serve, catalog, desk, route))
     application.router.add_get("/v1/models", models)

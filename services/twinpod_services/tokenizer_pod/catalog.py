@@ -31,6 +31,7 @@ class Catalog:
         self._only_name = source.name if source else served_name
         self._load_model = load
         self._admitting = asyncio.Lock()
+        self._lost_adapters: dict[str, ServedModel] = {}  # Each left with an engine of this model.
 
     def find(self, name: str) -> ServedModel:
         """An empty name means the only model."""
@@ -41,6 +42,10 @@ class Catalog:
             return bases[0]
         if adapted := next(filter(None, (base.adapted(name) for base in bases)), None):
             return adapted
+        if (base := self._lost_adapters.get(name)) and not base.links:
+            raise CallError(Code.UNAVAILABLE, f"no engine for {name} is connected")
+        if name and self._admitting.locked():
+            raise CallError(Code.UNAVAILABLE, "a model is still loading")
         names = ", ".join(model.name for model in self.listing(""))
         if not name:
             raise invalid("model", f"is required, since this pod serves {names}")
@@ -70,6 +75,7 @@ class Catalog:
             yield
         finally:
             model.links.remove(link)
+            self._lost_adapters |= dict.fromkeys(link.adapters, model)
             self.changed.set()
 
     def _current(self) -> list[ServedModel]:

@@ -88,6 +88,7 @@ class Desk:
             metrics.prompt_tokens.labels(model).inc(ticket.prompt_tokens)
             metrics.cached_tokens.labels(model).inc(ticket.cached_tokens)
             metrics.completion_tokens.labels(model).inc(ticket.completion_tokens)
+        if model:
             metrics.failovers.labels(model).inc(ticket.failovers)
         if ticket.first_token_at is not None:
             metrics.first_token.labels(model).observe(ticket.first_token_at - ticket.began_at)

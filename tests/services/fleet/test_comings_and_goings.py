@@ -3,11 +3,11 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import grpc
 import httpx2
-import pytest
+import psutil
 
 from tests.services.fleet.names import Hosts, dns_server
 from tests.services.pods import (
@@ -25,12 +25,6 @@ from tests.services.pods import (
 from twinpod import Client
 
 SLOW = {"cache_salt": "slow", "max_tokens": 30, "ignore_eos": True}
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @contextmanager
@@ -88,6 +82,34 @@ def test_one_pod_fronts_several_models(small_folder, minilm_folder, stack):
     assert pod.client.embed("a", model="vectors").embeddings[0].values[:4] == [3, 101, 1037, 102]
     with refused("model", "is required, since this pod serves chat, vectors"):
         pod.client.tokenize("a")
+
+
+def test_an_adapter_whose_engine_is_down_is_worth_asking_for_again(small_folder, stack):
+    engine = stack.enter_context(start_scripted_engine(small_folder, adapters=["sql"]))
+    pod = stack.enter_context(start("tokenizer", "--engine", engine.address))
+    assert pod.client.tokenize("a", model="sql").token_ids
+    engine.signal_all(signal.SIGKILL)
+    wait_for_engines(pod, 0)
+    with refused(None, "no engine for sql", grpc.StatusCode.UNAVAILABLE):
+        list(pod.client.generate([7], model="sql"))
+    with refused("model", code=grpc.StatusCode.NOT_FOUND):
+        list(pod.client.generate([7], model="poems"))
+
+
+def test_a_draining_pod_takes_the_rest_of_an_upload(small_folder, stack):
+    pod = stack.enter_context(start("tokenizer", small_folder, "--drain-timeout=60"))
+
+    def body():
+        yield b'{"prompt": '
+        eventually(lambda: metrics_of(pod.url)("requests_in_flight"))
+        pod.process.terminate()
+        worker = psutil.Process(pod.process.pid)
+        eventually(lambda: all(c.status != psutil.CONN_LISTEN for c in worker.net_connections()))
+        yield b'"abc"}'
+
+    reply = httpx2.post(f"{pod.url}/tokenize", content=body(), timeout=None)
+    assert (len(reply.json()["tokens"]), reply.headers["connection"]) == (3, "close")
+    assert pod.process.wait() == 0
 
 
 def test_a_request_that_keeps_killing_engines_is_given_up(small_folder, stack):

@@ -215,3 +215,13 @@ def test_the_commands_take_a_key_and_certificates(fleet, ours):
 )
 def test_a_protection_that_cannot_work_stops_the_start(small_folder, flag, saying):
     assert saying in only_line(run_twinpod("tokenizer", small_folder, "--port=0", flag))
+
+
+def test_an_empty_variable_does_not_open_the_door(small_folder):
+    result = run_twinpod("tokenizer", small_folder, "--port=0", TWINPOD_API_KEY="")
+    assert "TWINPOD_API_KEY is empty" in only_line(result)
+
+
+def test_serve_opens_no_port_that_its_certificate_would_not_cover(small_folder):
+    result = run_twinpod("serve", small_folder, "--port=0", "--metrics-port=9090")
+    assert "--metrics-port is for" in only_line(result)
