@@ -6,7 +6,7 @@ SHELL := bash
 BIN := .venv/bin
 SOURCES := $(CURDIR)/protos:$(CURDIR)/tokenizers:$(CURDIR)/kernels:$(CURDIR)/engine:$(CURDIR)/services
 
-.PHONY: install run test lint protos test-gpu bench
+.PHONY: install run test test-slow lint protos test-gpu bench
 
 install: .venv/installed-dev
 
@@ -18,6 +18,9 @@ run: .venv/installed-engine
 # A file for each core. PyTorch's own threads would only spin, waiting for each other.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS="-m 'slow and not gpu' $(ARGS)"
 
 lint: install
 	$(BIN)/ruff check

@@ -84,7 +84,7 @@ def attend_range(
             steps = tl.where(
                 heads < layout.ALIBI_HEADS, heads + 1.0, heads + 0.5 - layout.ALIBI_HEADS
             )
-            slopes = tl.exp2(-8.0 / layout.ALIBI_HEADS * steps)
+            slopes = tl.exp2(steps * (-8.0 / layout.ALIBI_HEADS))
             scores -= slopes[:, None] * (last_visible[:, None] - positions[None, :])
         if MASKED:
             distance = last_visible[:, None] - positions[None, :]

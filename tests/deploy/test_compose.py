@@ -44,6 +44,7 @@ class Loopback:
         return run_twinpod(*map(self.translate, arguments)).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_services_turn_healthy_and_answer_on_the_published_port():
     network, engine, tokenizer = Loopback(), SERVICES["engine"], SERVICES["tokenizer"]
     with network.start(tokenizer) as pod:

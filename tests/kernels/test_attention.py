@@ -48,6 +48,7 @@ def test_a_long_context_is_split(check, window):
 
 
 @pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.slow
 def test_several_groups_read_their_shared_prefixes_once(check, window):
     first = [(1, 608 + own) for own in (0, 1, 30, 700)]
     second = [(1, 48 + own) for own in range(1, 71)]
@@ -60,6 +61,7 @@ def test_alibi_favours_near_keys_in_tiles_splits_and_shared_prefixes(check):
     check([(1, 330), (1, 700), (40, 90)], 2, [(0, 2, 320)], heads=(6, 3, 16), alibi=True)
 
 
+@pytest.mark.slow
 def test_every_pipeline_gives_the_same_result(bench, check):
     """Padding is what a larger graph adds, and the count of items picks the pipeline."""
     from twinpod_kernels.attention_pipelines import split_pipeline, tile_pipeline

@@ -14,6 +14,7 @@ CARDS = {"A100": (80, 163 * 1024), "L40": (89, 99 * 1024), "H100": (90, 227 * 10
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("card", CARDS)
+@pytest.mark.slow
 def test_every_kernel_fits_the_card_and_only_hopper_chains_launches(card, dtype):
     architecture, shared_bytes = CARDS[card]
     arguments = map(str, (architecture, shared_bytes, dtype))

@@ -188,6 +188,7 @@ def test_a_proxy_meant_for_downloads_is_not_used(recorder, monkeypatch):
     proxy.server.stop(None).wait()
 
 
+@pytest.mark.slow
 def test_a_call_survives_a_silent_minute_of_pings(client, recorder):
     recorder.silence = 60
     assert [part.text for part in client.generate("Hi")] == ["a", "b"]

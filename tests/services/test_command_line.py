@@ -69,7 +69,7 @@ def test_a_missing_extra_says_what_to_install(command, smollm_folder, tmp_path):
         (["tokenizer", "--engine", "127.0.0.1:1", "--chat-template", "{{ 1 }}"], "twinpod engine"),
         (["tokenizer", ROOT / "protos", "--chat-template", "missing.jinja"], "missing.jinja"),
         (["tokenizer", ROOT / "protos", "--workers", 2], "no tokenizer"),
-        (["serve", ROOT / "protos"], "no tokenizer"),
+        (["serve", ROOT / "protos"], "has no weights"),
     ],
 )
 def test_a_start_that_cannot_work_gives_one_line(arguments, saying):
@@ -173,6 +173,7 @@ def test_however_a_command_ends_it_leaves_no_process(minilm_folder, command, end
             assert f"the {ending} was killed by SIGKILL" in server.output
 
 
+@pytest.mark.slow
 def test_too_little_memory_is_reported_with_no_traceback(tiny_folder):
     flags = ["--device=cpu", "--cpu-kv-cache-gb=0.00001", "--max-model-len=512", "--port=0"]
     result = run_twinpod("serve", tiny_folder, *flags)

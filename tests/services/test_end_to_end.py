@@ -74,6 +74,7 @@ def server(smollm_folder):
         assert not any(question in server.output for question in QUESTIONS)
 
 
+@pytest.mark.slow
 def test_serve_is_serving_when_it_says_that_it_is_ready(server):
     assert health(server.address) == "SERVING"
     assert health(server.address, "twinpod.v1.GenerateService") == "SERVING"
@@ -215,6 +216,7 @@ def test_chat_answers_from_a_pipe(server, replies, tokenizer):
 
 
 @pytest.mark.parametrize("model", ["minilm_folder", "e5_folder"])
+@pytest.mark.slow
 def test_encoders_agree_with_sentence_transformers(model, request):
     folder = request.getfixturevalue(model)
     texts = [*TEXTS, "A text that is longer than the context. " * 100]
@@ -234,6 +236,7 @@ def test_encoders_agree_with_sentence_transformers(model, request):
     torch.testing.assert_close(short, cut, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_mistral_with_the_real_tekken_file_agrees_with_its_makers(tiny_mistral, tekken_file):
     folder, model = tiny_mistral
     mistral = MistralTokenizer.from_file(tekken_file)

@@ -48,6 +48,7 @@ def client(smollm_with_tools):
     return smollm_with_tools.client
 
 
+@pytest.mark.slow
 def test_seeded_replies_validate_under_ten_schemas(client):
     streams = [
         (

@@ -108,6 +108,7 @@ def test_whole_choices_come_as_one_message_each(echo):
     assert [len(part.token_ids) for part in parts] == [30, 30]
 
 
+@pytest.mark.slow
 def test_choices_that_together_pass_the_message_limit_are_served(echo):
     prompt = [100_000] * 190_000  # three bytes an id, so 73 MB in all
     parts = list(echo.generate(prompt, n=128, max_tokens=1, whole_choices=True))
@@ -144,6 +145,7 @@ def test_a_deadline_cancels_the_work(echo, echo_engine):
     wait_for_requests(echo_engine.address, 0)
 
 
+@pytest.mark.slow
 def test_a_burst_of_thousands_of_calls_each_get_their_own_reply(echo_pod):
     async def burst():
         async with AsyncClient(echo_pod.address, connections=4) as client:

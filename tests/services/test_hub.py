@@ -89,6 +89,7 @@ def test_a_tokenizer_pod_downloads_no_weights_and_then_starts_offline(hub, tmp_p
     assert "Traceback" not in offline.stderr
 
 
+@pytest.mark.slow
 def test_an_engine_downloads_one_layout_of_weights_with_a_progress_bar(hub):
     result = run_twinpod("engine", "acme/open", "--port", 0, **hub.variables)
 
@@ -98,6 +99,7 @@ def test_an_engine_downloads_one_layout_of_weights_with_a_progress_bar(hub):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_dummy_weights_need_no_download(hub):
     flags = ["--load-format", "dummy", "--cpu-kv-cache-gb", 0.1, "--device", "cpu"]
     with start("serve", "acme/open", *flags, **hub.variables) as server:

@@ -77,6 +77,7 @@ def pod(pixtral, tmp_path_factory):
             assert "Traceback" not in pod.output + engine.output
 
 
+@pytest.mark.slow
 def test_smolvlm_describes_a_picture_as_transformers_does(smolvlm_folder, tmp_path):
     picture = Image.new("RGB", (300, 140), "white")
     ImageDraw.Draw(picture).ellipse((100, 20, 200, 120), "red")

@@ -136,6 +136,7 @@ def test_equal_calls_spill_over_to_another_engine_with_the_same_checkpoint(engin
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_second_pod_cannot_join_a_port(engine, smollm_folder, workers):
     with start("tokenizer", "--engine", engine.address, "--workers", workers) as pod:
         with Client(pod.address, connections=8) as client:

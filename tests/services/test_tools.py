@@ -57,6 +57,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(echo, fields, field):
         list(echo.generate(CHAT, **fields))
 
 
+@pytest.mark.slow
 def test_a_plugin_reads_calls_in_every_worker(echo_engine):
     flags = ["--tool-parser-plugin=examples/tool_parser_plugin.py", "--workers=2"]
     with start("tokenizer", "--engine", echo_engine.address, *flags) as pod:

@@ -36,7 +36,9 @@ def read_tensorizer(source: str, keyfile: Path | None) -> Tensors:
         raise StartError(f"cannot decrypt {source}: it {advice}") from error
     except Exception as error:  # damage shows as anything
         reason = first_sentence(error).partition("?")[0]  # A URL's query is a credential.
-        raise StartError(f"cannot read {source}: {reason}") from error
+        raise StartError(
+            f"cannot read {source}: it is damaged or out of reach: {reason}"
+        ) from error
 
 
 def write_tensorizer(tensors: Tensors, target: str, keyfile: Path | None) -> None:

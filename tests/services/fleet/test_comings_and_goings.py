@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import grpc
 import httpx2
 import psutil
+import pytest
 
 from tests.services.fleet.names import Hosts, dns_server
 from tests.services.pods import (
@@ -147,6 +148,7 @@ def test_sigterm_lets_both_pods_finish_their_calls(small_folder, stack):
     assert "Traceback" not in pod.output + engine.output
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_of_every_pod_under_load_fails_no_call(small_folder, stack):
     """The first engine drains. The second has no time to, so its streams move."""
     engine_ports, ports = [free_port(), free_port()], [free_port(), free_port()]

@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import pytest
+
 from tests.services.pods import eventually, free_port, metrics_of, start, text_of, wait_for_engines
 from twinpod_engine.submission import Generation, ImageSpan, Submission
 from twinpod_services.tokenizer_pod.routing import affinity, choose
@@ -62,6 +64,7 @@ def cached_tokens(pods, salt):
         return sum(callers.map(converse, range(CHATS)))
 
 
+@pytest.mark.slow
 def test_chats_over_two_pods_and_three_engines_keep_their_cache_hits(seeing_folder):
     ports = [free_port() for _ in range(3)]
     flags = ["--device=cpu", "--served-model-name=base", "--allow-lora-updates"]
