@@ -18,6 +18,7 @@ def draw(logits, count, **settings):
     return sample(logits.expand(count, -1), rows, torch.arange(count))
 
 
+@pytest.mark.slow
 def test_triton_draws_the_tokens_that_pytorch_draws(bench, triton_kernels):
     size, repeats = (131072, 4) if bench.on_gpu else (4500, 1)
     mixes = itertools.product([0, 0.7, 3], [0, 1, 40], [1, 0.9, 0.2, 0], [0, 0.1], range(repeats))

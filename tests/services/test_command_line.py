@@ -151,6 +151,7 @@ def has_loaded_torch(process):
         ("tokenizer", "tokenizer worker", 1),
     ],
 )
+@pytest.mark.slow
 def test_however_a_command_ends_it_leaves_no_process(minilm_folder, command, ending, status):
     with start(command, minilm_folder, "--workers", 2) as server:
         public = server.address

@@ -102,6 +102,7 @@ def test_greedy_replies_equal_transformers_in_a_mixed_batch(server, replies):
     list(sampled)
 
 
+@pytest.mark.slow
 def test_greedy_replies_equal_transformers_in_chunks_and_under_preemption(
     smollm_folder, replies, tmp_path
 ):

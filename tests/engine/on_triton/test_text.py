@@ -61,6 +61,7 @@ def test_a_second_turn_reuses_the_prompt_and_the_reply_of_the_first(machine, mis
     mistral.assert_greedy([first, second])
 
 
+@pytest.mark.slow
 def test_preempted_requests_go_on_where_they_were(machine, mistral, rig):
     prompts = [machine.tokens(pages, seed=2) for pages in (6, 5, 4, CACHE_PAGES - 19)]
     replies = rig.serve(*(generation(prompt, 3 * machine.page) for prompt in prompts))

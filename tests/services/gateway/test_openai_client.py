@@ -90,6 +90,7 @@ class Answer(pydantic.BaseModel):
     certainty: int = pydantic.Field(ge=0, le=10)
 
 
+@pytest.mark.slow
 def test_a_pydantic_model_is_a_response_format_and_a_tool(client):
     request = {"messages": CHAT, **GREEDY}
     whole = client.chat.completions.parse(**request, response_format=Answer)
