@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from twinpod import AsyncClient, Client
@@ -22,24 +22,30 @@ from twinpod.v1.tokenize_pb2 import DetokenizeResponse, TokenizeResponse
 USER_HI = {"chat": {"messages": [{"role": "ROLE_USER", "content": [{"text": "Hi"}]}]}}
 
 
-class Recorder:
+class Recorder(health_pb2_grpc.HealthServicer):
     """Keeps each request, in protobuf's JSON form, and the connection that it came over."""
 
     def __init__(self):
         self.requests, self.peers = [], set()
         self.silence = 0
-        self.health = health.HealthServicer()
+        self.status = HealthCheckResponse.SERVING
         self.server = grpc.server(ThreadPoolExecutor(8), options=server_options())
         generate_pb2_grpc.add_GenerateServiceServicer_to_server(self, self.server)
         embed_pb2_grpc.add_EmbedServiceServicer_to_server(self, self.server)
         tokenize_pb2_grpc.add_TokenizeServiceServicer_to_server(self, self.server)
-        health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
+        health_pb2_grpc.add_HealthServicer_to_server(self, self.server)
         self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.server.start()
 
     def record(self, request, context):
         self.requests.append(MessageToDict(request, preserving_proto_field_name=True))
         self.peers.add(context.peer())
+
+    def Watch(self, request, context):
+        """grpc_health's threaded servicer deadlocks when one watch ends as another begins."""
+        while context.is_active():
+            yield HealthCheckResponse(status=self.status)
+            time.sleep(0.02)
 
     def Generate(self, request, context):
         self.record(request, context)
@@ -151,12 +157,12 @@ def test_the_async_client_makes_the_same_calls(recorder):
 
 
 def test_waiting_ends_when_the_server_is_serving_or_time_is_up(client, recorder):
-    recorder.health.set("", HealthCheckResponse.NOT_SERVING)
+    recorder.status = HealthCheckResponse.NOT_SERVING
     with pytest.raises(grpc.RpcError) as caught:
         client.wait_until_ready(timeout=0.2)
     assert caught.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
 
-    threading.Timer(0.1, recorder.health.set, ["", HealthCheckResponse.SERVING]).start()
+    threading.Timer(0.1, setattr, [recorder, "status", HealthCheckResponse.SERVING]).start()
     client.wait_until_ready()
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -87,8 +88,16 @@ class Pod(ExitStack):
             cwd=folder,
             start_new_session=True,
         )
-        self.callback(self.process.wait)
-        self.callback(self.process.terminate)
+        self.callback(self._stop)
+
+    def _stop(self):
+        """pytest's timeout ends with a test's failure, so this needs a limit of its own."""
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        except subprocess.TimeoutExpired:
+            self.signal_all(signal.SIGKILL)
+            raise
 
     @property
     def output(self):
