@@ -172,7 +172,12 @@ def test_tensorizer_needs_the_right_key_and_a_whole_file(mistral, folder):
 def test_a_plain_tensorizer_file_that_is_cut_off_is_refused(folder):
     write_tensorizer(take_tensors(folder).items(), str(path := folder / "model.tensors"), None)
     os.truncate(path, path.stat().st_size - 100)
-    assert_refused(folder, "cannot read")
+    # This fills fresh memory, which could otherwise still hold the very bytes that were cut off.
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_refused(folder, "cannot read")
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_tensorizer_on_s3(mistral, folder, monkeypatch):
