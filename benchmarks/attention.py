@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
+from twinpod_kernels.attention import Reach
 from twinpod_kernels.attention_triton import attend_to_cache
 from twinpod_kernels.attention_work import HeadShape, divide_attention
 from twinpod_kernels.batch import Batch
@@ -31,7 +32,7 @@ def twinpod() -> Callable[[], Tensor]:
         outputs=None,
     )
     queries, cache = _heads(len(tokens), SHAPE.heads), _heads(2, SHAPE.kv_heads, len(tokens))
-    return partial(attend_to_cache, queries, cache, batch, None)
+    return partial(attend_to_cache, queries, cache, batch, Reach())
 
 
 def cudnn() -> Callable[[], Tensor]:

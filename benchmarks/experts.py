@@ -25,7 +25,7 @@ def main() -> None:
     def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> None:
         if len(x) == len(requests):
             chosen = logits.topk(experts.per_token).indices.flatten()
-            calls.append(chosen.bincount(minlength=len(experts.down)))
+            calls.append(chosen.bincount(minlength=logits.shape[1]))
         kernels.mix_experts(x, logits, experts, stream)
 
     options = EngineOptions(load_format="dummy", enforce_eager=True, num_gpu_blocks_override=512)

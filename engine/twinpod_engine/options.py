@@ -1,12 +1,19 @@
 """The settings that an engine starts with."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 Device = Literal["auto", "cuda", "cpu"]
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 LoadFormat = Literal["auto", "safetensors", "mistral", "pt", "tensorizer", "gguf", "dummy"]
+Launcher = Literal["auto", "mp", "external_launcher", "ray"]
+
+# Paths and memory can differ from machine to machine.
+_OF_A_MACHINE = {
+    *("weights_file", "encryption_keyfile", "plugin"),
+    *("gpu_memory_utilization", "cpu_kv_cache_gb"),
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,3 +57,12 @@ class EngineOptions:
     # The adapters on the device at once.
     max_loras: int = 8
     max_lora_rank: int = 64
+    # The ranks that the model is divided among, and what starts them. The command reads these.
+    tensor_parallel_size: int = 1
+    distributed_executor_backend: Launcher = "auto"
+
+    @property
+    def shared_by_ranks(self) -> dict[str, Any]:
+        """By their flags."""
+        shared = (item for item in asdict(self).items() if item[0] not in _OF_A_MACHINE)
+        return {f"--{name.replace('_', '-')}": value for name, value in shared}

@@ -11,16 +11,24 @@ from torch import Tensor
 from twinpod_kernels.batch import Batch
 
 
-def attend_to_cache(
-    queries: Tensor, cache: Tensor, batch: Batch, window: int | None, alibi: bool = False
-) -> Tensor:
-    """Each token attends to its request's cached tokens, up to itself and `window` at most.
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """How a layer's queries see their keys."""
+
+    window: int | None = None  # the most keys, counted back from a token's own
+    # With ALiBi, the heads of all ranks. A key's distance times the head's slope then comes off its
+    # score, before the scaling.
+    alibi_heads: int = 0
+    first_head: int = 0  # where this rank's heads begin among those
+
+
+def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, reach: Reach) -> Tensor:
+    """Each token attends to its request's cached tokens, up to itself.
 
     `queries` is [tokens, heads, head_size], as is the result, and `cache` is
     [2, kv_heads, slots, head_size]. The cache holds this step's keys and values already.
-    With `alibi`, a key's distance times the head's slope comes off its score, before the scaling.
     """
-    blocks = _blocks(batch, window, cache.shape, queries.dtype, queries.shape[1] * alibi)
+    blocks = _blocks(batch, reach, cache.shape, queries.dtype, queries.shape[1])
     if len(blocks) == 1:
         return blocks[0].attend(queries, cache)
     out = queries.new_empty(queries.shape)
@@ -55,9 +63,7 @@ class _Block:
         _, kv_heads, _, head_size = cache.shape
         gathered = cache.view(-1, head_size).index_select(0, self.lines)
         keys, values = gathered.view(2, requests, kv_heads, length, head_size).unbind()
-        if (
-            count == masks == 1
-        ):  # The heads that share keys pass for several queries, and read them once.
+        if count == masks == 1:  # Heads that share keys pass for queries, and read them once.
             grouped = queries.view(requests, kv_heads, -1, head_size)
             out = F.scaled_dot_product_attention(grouped, keys, values, self.mask)
         else:
@@ -76,7 +82,7 @@ def _requests(batch: Batch) -> list[range]:
 
 @lru_cache(maxsize=2)  # every layer of a step asks the same
 def _blocks(
-    batch: Batch, window: int | None, cache_shape: torch.Size, dtype: torch.dtype, alibi_heads: int
+    batch: Batch, reach: Reach, cache_shape: torch.Size, dtype: torch.dtype, heads: int
 ) -> list[_Block]:
     """Group requests by query count and by context length, so that padding at most doubles it."""
     positions = batch.positions.tolist()
@@ -84,20 +90,20 @@ def _blocks(
     for tokens in _requests(batch):
         alike[len(tokens), max(positions[tokens[-1]], 63).bit_length()].append(tokens)
     groups = (torch.tensor(group, device=batch.rows.device) for group in alike.values())
-    return [_block(tokens, batch, window, cache_shape, dtype, alibi_heads) for tokens in groups]
+    return [_block(tokens, batch, reach, cache_shape, dtype, heads) for tokens in groups]
 
 
 def _block(
     tokens: Tensor,
     batch: Batch,
-    window: int | None,
+    reach: Reach,
     cache_shape: torch.Size,
     dtype: torch.dtype,
-    alibi_heads: int,
+    heads: int,
 ) -> _Block:
     positions = batch.positions[tokens]
-    reach = window or int(positions.max()) + 1
-    first, last = (positions[:, :1] - reach + 1).clamp(min=0), positions[:, -1:]
+    window = reach.window or int(positions.max()) + 1
+    first, last = (positions[:, :1] - window + 1).clamp(min=0), positions[:, -1:]
     keys = first + torch.arange(int((last - first).max()) + 1, device=tokens.device)
     distance = positions[:, None, :, None] - keys[:, None, None, :]
     # Padding repeats the last key: an unwritten slot could hold a NaN, which no mask hides.
@@ -106,11 +112,10 @@ def _block(
     slots = pages * batch.page_size + keys % batch.page_size
     _, kv_heads, slot_count, _ = cache_shape
     starts = torch.arange(2 * kv_heads, device=tokens.device).view(2, 1, -1, 1) * slot_count
-    mask = torch.where((distance >= 0) & (distance < reach), 0, -torch.inf)
-    if alibi_heads:
-        mask = (
-            mask - distance * _slopes(alibi_heads).to(mask)[:, None, None] / cache_shape[3] ** 0.5
-        )
+    mask = torch.where((distance >= 0) & (distance < window), 0, -torch.inf)
+    if reach.alibi_heads:
+        slopes = _slopes(reach.alibi_heads).narrow(0, reach.first_head, heads).to(mask)
+        mask = mask - distance * slopes[:, None, None] / cache_shape[3] ** 0.5
     return _Block(tokens.flatten(), (starts + slots[:, None]).flatten(), mask.to(dtype))
 
 

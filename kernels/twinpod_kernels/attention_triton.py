@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from twinpod_kernels import attention_work
+from twinpod_kernels.attention import Reach
 from twinpod_kernels.attention_pipelines import Pipeline, split_pipeline, tile_pipeline
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
@@ -51,30 +52,22 @@ class Operands(NamedTuple):
     WIDTH: tl.constexpr  # the head size, padded for `tl.dot`
 
 
-def attend_to_cache(
-    queries: Tensor, cache: Tensor, batch: Batch, window: int | None, alibi: bool = False
-) -> Tensor:
+def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, reach: Reach) -> Tensor:
     keys, values = cache
-    return _attend(queries, keys, values, batch, batch.page_size, window or 0, alibi)
+    return _attend(queries, keys, values, batch, batch.page_size, reach)
 
 
 def attend_both_ways(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    return _attend(queries, keys.transpose(0, 1), values.transpose(0, 1), batch, 0, 0, False)
+    return _attend(queries, keys.transpose(0, 1), values.transpose(0, 1), batch, 0, Reach())
 
 
 def _attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    batch: Batch,
-    page_size: int,
-    window: int,
-    alibi: bool,
+    queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, page_size: int, reach: Reach
 ) -> Tensor:
     _, heads, head_size = queries.shape
     shape = HeadShape(heads, len(keys), head_size, queries.element_size())
     width = max(triton.next_power_of_2(head_size), 16)
-    alibi_heads = 1 << heads.bit_length() - 1 if alibi else 0
+    alibi = (1 << reach.alibi_heads.bit_length()) // 2, reach.first_head if reach.alibi_heads else 0
     tile_count, split_count = len(batch.tiles), len(batch.splits)
     out = queries.new_empty(queries.shape)
     partials = out.new_empty(shape.partial_count(split_count), heads, width + 4, dtype=torch.float)
@@ -86,7 +79,7 @@ def _attend(
     )
 
     def run(kernel: triton.JITFunction, items: Tensor, pipeline: Pipeline, *more: object) -> None:
-        sizes = head_size, keys.stride(1), page_size, window, pipeline.block, alibi_heads
+        sizes = head_size, keys.stride(1), page_size, reach.window or 0, pipeline.block, *alibi
         launch(
             kernel,
             (shape.kv_heads, len(items)),

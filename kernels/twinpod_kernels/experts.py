@@ -10,8 +10,8 @@ from twinpod_kernels.linear import Weights, linear
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    gate_up: Tensor  # [experts, 2 * inner, width]
-    down: Tensor  # [experts, width, inner]
+    gate_up: Weights  # [experts * 2 * inner, width]
+    down: Weights  # [experts * width, inner]
     per_token: int
     renormalizes: bool = True  # or else the softmax is over all experts, chosen or not
 
@@ -28,6 +28,11 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> 
     shares = (best - rivals.logsumexp(1, keepdim=True)).exp().to(x.dtype)
     for expert in chosen.unique().tolist():
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-        gated = linear(x[tokens], Weights(experts.gate_up[expert]), None, Gate())
-        result = linear(gated, Weights(experts.down[expert]), None, None)
+        gate_up, down = (_one(w, expert, logits.shape[1]) for w in (experts.gate_up, experts.down))
+        result = linear(linear(x[tokens], gate_up, None, Gate()), down, None, None)
         stream.index_add_(0, tokens, result * shares[tokens, ranks, None])
+
+
+def _one(weights: Weights, expert: int, count: int) -> Weights:
+    outputs = weights.matrix.shape[0] // count
+    return Weights(weights.matrix[expert * outputs : (expert + 1) * outputs])

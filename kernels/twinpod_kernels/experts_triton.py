@@ -15,21 +15,23 @@ from twinpod_kernels.epilogue import Gate
 from twinpod_kernels.epilogue_triton import left_column, sink_for
 from twinpod_kernels.experts import Experts
 from twinpod_kernels.launch_triton import await_inputs, current_gpu, launch
+from twinpod_kernels.linear import Weights
 from twinpod_kernels.product_tiles import choose_expert_tile
 
 LOWEST_LOGIT = tl.constexpr(-1e30)
 
 
 def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> None:
-    (tokens, width), expert_count = x.shape, len(experts.down)
+    (tokens, width), expert_count = x.shape, logits.shape[1]
     counts = _visit_counts(expert_count, x.device)
     lists = counts.new_empty(tokens, expert_count)  # a column for each expert
     shares = x.new_empty(tokens, experts.per_token, dtype=torch.float32)
     routing = experts.per_token, expert_count, len(counts), experts.renormalizes
     launch(_route, (tokens,), logits, counts, lists, shares, *routing, num_warps=1)
 
-    def multiply(rows: Tensor, matrices: Tensor, epilogue: Gate | None) -> Tensor:
-        _, outputs, inputs = matrices.shape
+    def multiply(rows: Tensor, weights: Weights, epilogue: Gate | None) -> Tensor:
+        matrices = weights.matrix
+        outputs, inputs = matrices.shape[0] // expert_count, matrices.shape[1]
         visits = shares.numel()
         tile = choose_expert_tile(visits, expert_count, x.element_size(), current_gpu())
         sink = sink_for(epilogue, x.new_empty(visits, 0), outputs)

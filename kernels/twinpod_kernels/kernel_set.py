@@ -19,7 +19,7 @@ class Kernels:
     linear: Callable[[Tensor, linear.Weights, norm.Norm | None, Epilogue | None], Tensor]
     finish: Callable[[Epilogue, Tensor], Tensor]  # an epilogue alone, on a contiguous product
     add_low_rank: Callable[[Tensor, Tensor, lora.LowRank, Tensor], None]
-    attend_to_cache: Callable[[Tensor, Tensor, Batch, int | None, bool], Tensor]
+    attend_to_cache: Callable[[Tensor, Tensor, Batch, attention.Reach], Tensor]
     attend_both_ways: Callable[[Tensor, Tensor, Tensor, Batch], Tensor]
     mix_experts: Callable[[Tensor, Tensor, experts.Experts, Tensor], None]
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -28,6 +28,7 @@ class KeyLayout(NamedTuple):
     WINDOW: tl.constexpr  # 0 for none
     BLOCK: tl.constexpr
     ALIBI_HEADS: tl.constexpr  # the largest power of two within the heads' count; 0 for no ALiBi
+    FIRST_HEAD: tl.constexpr  # for ALiBi, where this rank's heads begin
 
 
 @triton.jit
@@ -81,9 +82,8 @@ def attend_range(
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if layout.ALIBI_HEADS:
-            steps = tl.where(
-                heads < layout.ALIBI_HEADS, heads + 1.0, heads + 0.5 - layout.ALIBI_HEADS
-            )
+            own = heads + layout.FIRST_HEAD
+            steps = tl.where(own < layout.ALIBI_HEADS, own + 1.0, own + 0.5 - layout.ALIBI_HEADS)
             slopes = tl.exp2(steps * (-8.0 / layout.ALIBI_HEADS))
             scores -= slopes[:, None] * (last_visible[:, None] - positions[None, :])
         if MASKED:

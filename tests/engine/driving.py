@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from unittest.mock import patch
 
@@ -78,6 +79,15 @@ def serve_with_preemption(engine, *submissions, pixels=None):
         replies = serve(engine, *submissions, pixels=pixels)
     assert preempt.called
     return replies
+
+
+def serving(*submissions, pixels=None, preempting=False):
+    """A function from an engine to its replies, which can be sent to another process."""
+    return partial(_serve_all, serve_with_preemption if preempting else serve, submissions, pixels)
+
+
+def _serve_all(how, submissions, pixels, engine):
+    return how(engine, *submissions, pixels=pixels)
 
 
 def drain(engine, replies, pixels=None):

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.kernels.batches import make_batch
 from tests.kernels.conftest import Bench
+from twinpod_kernels.attention import Reach
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.epilogue import Gate, Residual, RopeAndCache
 from twinpod_kernels.experts import Experts
@@ -44,7 +45,7 @@ def launch_everything(kernels, dtype):
         batch, slot_count = make_batch(bench, shape, [(1, 600), (40, 40)], 1, padding=tokens)
         x, cache = empty(tokens, 4096), empty(2, 8, slot_count, 128)
         rope = RopeAndCache(torch.empty(600, 128), cache, batch)
-        kernels.attend_to_cache(empty(41, 32, 128), cache, batch, None, tokens == 1)
+        kernels.attend_to_cache(empty(41, 32, 128), cache, batch, Reach(None, 32 * (tokens == 1)))
         if tokens in (32, 300):
             ranks, bounds = bench.ints([[16] * 3] * 8), bench.ints([0, 4096, 5120, 6144])
             update = LowRank(empty(8, 3, 64, 4096), empty(8, 6144, 64), ranks, bounds, 4096)
@@ -53,7 +54,7 @@ def launch_everything(kernels, dtype):
             kernels.linear(empty(tokens, 14336), Weights(empty(4096, 14336)), None, Residual(x))
         kernels.linear(x, Weights(empty(6144, 4096)), norm, rope)
         kernels.linear(x, Weights(empty(28672 if tokens <= 64 else 32, 4096)), norm, Gate())
-    experts = Experts(empty(2, 28672, 4096), empty(2, 4096, 14336), per_token=1)
+    experts = Experts(Weights(empty(2 * 28672, 4096)), Weights(empty(2 * 4096, 14336)), per_token=1)
     for tokens in (1, 32, 64, 300):
         kernels.mix_experts(empty(tokens, 4096), empty(tokens, 2), experts, empty(tokens, 4096))
     kernels.sample(empty(1, 131072), bench.ints([[0] * 6]), bench.ints([0]))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import PAGE, make_batch
-from twinpod_kernels.attention import attend_both_ways, attend_to_cache
+from twinpod_kernels.attention import Reach, attend_both_ways, attend_to_cache
 from twinpod_kernels.attention_work import HeadShape, divide_attention
 
 
@@ -19,9 +19,10 @@ def check(bench, triton_kernels):
         cache[:, :, unwritten_slots(batch, requests, slot_count)] = torch.nan
         queries = bench.random(len(batch.rows), shape.heads, shape.head_size, scale=2)
 
-        expected = attend_to_cache(queries.float(), cache.float(), batch, window, alibi)
+        reach = Reach(window, alibi_heads=2 * shape.heads * alibi, first_head=shape.heads)
+        expected = attend_to_cache(queries.float(), cache.float(), batch, reach)
         for _ in range(2):  # the first run must leave the counters at zero
-            got = triton_kernels.attend_to_cache(queries, cache, batch, window, alibi)
+            got = triton_kernels.attend_to_cache(queries, cache, batch, reach)
             bench.assert_close(got, expected)
         return batch
 

@@ -4,26 +4,26 @@ import pytest
 import torch
 
 from twinpod_kernels.experts import Experts, mix_experts
+from twinpod_kernels.linear import Weights
 
 
 @pytest.fixture
 def check(bench, triton_kernels):
     def check(logits, per_token, width=80, inner=112, padding=0, renormalizes=True):
         tokens, count = logits.shape
-        gate_up = bench.random(count, 2 * inner, width, scale=width**-0.5)
-        down = bench.random(count, width, inner, scale=inner**-0.5)
+        gate_up = bench.random(count * 2 * inner, width, scale=width**-0.5)
+        down = bench.random(count * width, inner, scale=inner**-0.5)
         x, stream = bench.random(tokens, width), bench.random(tokens, width, scale=0.1)
         expected = stream.to(torch.float32, copy=True)
-        exact = Experts(gate_up.float(), down.float(), per_token, renormalizes)
+        exact = Experts(Weights(gate_up.float()), Weights(down.float()), per_token, renormalizes)
         mix_experts(x.float(), logits.float(), exact, expected)
 
+        experts = Experts(Weights(gate_up), Weights(down), per_token, renormalizes)
         real = tokens - padding
         x[real:], logits[real:] = torch.nan, torch.nan
         for _ in range(2):  # the first run must leave the counts at zero
             got = stream.clone()
-            triton_kernels.mix_experts(
-                x, logits, Experts(gate_up, down, per_token, renormalizes), got
-            )
+            triton_kernels.mix_experts(x, logits, experts, got)
             bench.assert_close(got[:real], expected[:real])
 
     return check

@@ -71,3 +71,19 @@ def parrot(smollm_folder):
 @pytest.fixture
 def echo(echo_pod):
     return echo_pod.client
+
+
+@pytest.fixture(scope="session")
+def small_folder(tmp_path_factory):
+    """A tokenizer of single bytes, which loads at once, with a chat template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    folder = tmp_path_factory.mktemp("small")
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: id for id, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+    (folder / "chat_template.jinja").write_text(template)
+    return folder

@@ -76,6 +76,17 @@ def without_modules(folder, *names):
     return {"PYTHONPATH": str(folder)}
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def has_loaded_torch(process):
+    return any("libtorch" in region.path for region in process.memory_maps())
+
+
 class Pod(ExitStack):
     def __init__(self, command, variables, folder=ROOT):
         super().__init__()

@@ -19,6 +19,7 @@ from twinpod_engine.errors import QueueFullError
 from twinpod_engine.report import Capabilities, Ending, Load, Outcome, Report
 from twinpod_engine.submission import Embedding
 from twinpod_engine.validation import validate
+from twinpod_services.engine_pod.loop import run_loop
 from twinpod_services.engine_pod.pod import engine_pod_jobs
 from twinpod_services.engine_pod.server import ServerOptions
 from twinpod_services.model_source import ModelSource
@@ -30,7 +31,6 @@ from twinpod_services.processes import prepare_process, run_jobs
 class ScriptedEngine:
     def __init__(
         self,
-        wait_for_briefing,
         *,
         checkpoint="scripted",
         most_requests=8192,
@@ -38,7 +38,6 @@ class ScriptedEngine:
         adapters=(),
         **given,
     ):
-        wait_for_briefing()
         self.checkpoint_digest = checkpoint
         usual = {
             "context_length": 200_000,
@@ -120,6 +119,11 @@ class ScriptedEngine:
         self.endings.append(ending)
 
 
+def run_engine(settings, pipe, announce):
+    pipe.recv()  # the briefing
+    run_loop(ScriptedEngine(**settings), pipe, announce)
+
+
 if __name__ == "__main__":
     folder, number, given = sys.argv[1:]
     settings = json.loads(given)
@@ -134,7 +138,7 @@ if __name__ == "__main__":
     )
     run_jobs(
         engine_pod_jobs(
-            partial(ScriptedEngine, **settings),
+            partial(run_engine, settings),
             ServerOptions(source=source, port=port, pod=pod, engine_pod=engine_pod),
         ),
         lambda: print(f"The scripted engine is ready at {port.address}", flush=True),

@@ -17,6 +17,8 @@ from tests.services.pods import (
     environment,
     eventually,
     free_port,
+    has_ended,
+    has_loaded_torch,
     health,
     only_line,
     run_twinpod,
@@ -127,17 +129,6 @@ def test_bench_counts_every_token_over_several_processes(parrot, way):
     assert list(figures["first_token_ms"]) == list(figures["per_token_ms"]) == ["p50", "p90", "p99"]
     assert "tokens/s" in run_twinpod("bench", address, *flags).stdout
     assert "context length" in only_line(run_twinpod("bench", address))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def has_loaded_torch(process):
-    return any("libtorch" in region.path for region in process.memory_maps())
 
 
 @pytest.mark.parametrize(

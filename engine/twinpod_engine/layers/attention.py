@@ -1,11 +1,17 @@
 """Attention layers. Each ends at the heads' outputs; the model projects those."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
 from torch import Tensor, nn
 
+from twinpod_engine.layers.heads import HeadWise, share_heads
 from twinpod_engine.layers.linear import Linear, Projection
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.rope import query_scales
 from twinpod_engine.layers.setup import ModelSetup
+from twinpod_kernels.attention import Reach
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
 from twinpod_kernels.epilogue import RopeAndCache
@@ -30,10 +36,26 @@ class CausalAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.kernels, self.shape, self.rope = setup.kernels, shape, rope
-        self.window, self.alibi, self.before_rope = window, alibi, before_rope
+        self.before_rope = before_rope
+        self._own_columns: Sequence[range] = ()
+        self.reach = Reach(window, alibi_heads=shape.heads if alibi else 0)
         self.query_scales = query_scales(setup)
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         self.qkv = Projection(setup, setup.config.hidden_size, queries, keys, keys, bias=bias)
+
+    def divide(self) -> range:
+        """Keep this rank's heads. Give the columns of the whole result that they make."""
+        ranks, share = self.qkv.ranks, share_heads(self.shape, self.qkv.ranks)
+        self.shape = share.shape
+        self.reach = replace(self.reach, first_head=share.queries.start // share.shape.head_size)
+        if isinstance(self.before_rope, HeadWise):
+            self.before_rope.shape = share.shape
+        elif self.before_rope is not None and ranks.count > 1:
+            self.qkv.keep_outputs(*(ranks.share(size, "columns") for size in self.qkv.outputs))
+            self._own_columns = share.queries, share.keys, share.keys
+            return share.queries
+        self.qkv.keep_outputs(share.queries, share.keys, share.keys)
+        return share.queries
 
     def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, cache: Tensor) -> Tensor:
         table, places = batch.own_rope or (self.rope, batch)
@@ -41,11 +63,21 @@ class CausalAttention(nn.Module):
         if self.before_rope is None:
             queries = self.qkv(x, batch, norm=norm, then=rope)
         else:
-            queries = self.kernels.finish(rope, self.before_rope(self.qkv(x, batch, norm=norm)))
+            queries = self.kernels.finish(rope, self._prepare(self.qkv(x, batch, norm=norm)))
         if self.query_scales is not None:
             queries *= self.query_scales.index_select(0, batch.positions)
-        attended = self.kernels.attend_to_cache(queries, cache, batch, self.window, self.alibi)
-        return attended.flatten(1)
+        return self.kernels.attend_to_cache(queries, cache, batch, self.reach).flatten(1)
+
+    def _prepare(self, qkv: Tensor) -> Tensor:
+        """Unless it is head-wise, `before_rope` may mix heads, so it gets those of all ranks."""
+        assert self.before_rope is not None
+        if not self._own_columns:
+            prepared: Tensor = self.before_rope(qkv)
+            return prepared
+        shares = self.qkv.ranks.gather(qkv).split_with_sizes(list(map(len, self.qkv.rows)), 2)
+        whole = self.before_rope(torch.cat([share.flatten(1) for share in shares], 1))
+        parts = zip(whole.split_with_sizes(self.qkv.outputs, 1), self._own_columns, strict=True)
+        return torch.cat([part[:, own.start : own.stop] for part, own in parts], 1)
 
 
 class BidirectionalAttention(nn.Module):

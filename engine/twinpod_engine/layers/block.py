@@ -26,6 +26,7 @@ class Block(nn.Module):
         self.attention_out = attention_out
         self.feed_forward_norm = feed_forward_norm
         self.feed_forward = feed_forward
+        attention_out.keep_inputs(attention.divide())
 
     def forward(self, stream: Tensor, batch: Batch, cache: Tensor, keep: Tensor | None) -> Tensor:
         """Past attention, go on with only the tokens to `keep`."""

@@ -1,9 +1,11 @@
 """Feed-forward layers. Each reads `norm(x)`, and adds its result to the stream in place."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from twinpod_engine.layers.linear import Linear, Projection
+from twinpod_engine.layers.matrix import Matrix
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_kernels.batch import Batch
@@ -16,6 +18,7 @@ class GatedFeedForward(nn.Module):
         super().__init__()
         self.gate_up = Projection(setup, width, inner, inner, bias=bias)
         self.down = Projection(setup, inner, width, bias=bias)
+        _divide(self.gate_up, self.down)
 
     def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, stream: Tensor) -> None:
         self.down(self.gate_up(x, batch, norm=norm, then=Gate()), batch, then=Residual(stream))
@@ -26,6 +29,7 @@ class GeluFeedForward(nn.Module):
         super().__init__()
         self.up = Projection(setup, width, inner, bias=bias)
         self.down = Projection(setup, inner, width, bias=bias)
+        _divide(self.up, self.down)
 
     def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, stream: Tensor) -> None:
         self.down(F.gelu(self.up(x, batch, norm=norm)), batch, then=Residual(stream))
@@ -47,19 +51,27 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.kernels, width = setup.kernels, setup.config.hidden_size
         self.router = Linear(setup, width, count)
-        self.experts_up = Linear(setup, width, *[inner, inner] * count)
-        self.experts_down = Linear(setup, inner, *[width] * count)
-        gate_up, down = (
-            layer.weight.unflatten(0, (count, -1)) for layer in (self.experts_up, self.experts_down)
-        )
-        self.experts = Experts(gate_up, down, per_token, renormalizes)
-        self.shared = shared
+        self.experts_up = Matrix(setup, width, *[inner, inner] * count)
+        self.experts_down = Matrix(setup, inner, *[width] * count)
+        _divide(self.experts_up, self.experts_down)
+        self.per_token, self.renormalizes, self.shared = per_token, renormalizes, shared
 
     def forward(self, x: Tensor, norm: RMSNorm, batch: Batch, stream: Tensor) -> None:
-        x = norm(x)
-        self.kernels.mix_experts(x, self.router(x), self.experts, stream)
+        x, up, down = norm(x), self.experts_up, self.experts_down
+        experts = Experts(up.operands, down.operands, self.per_token, self.renormalizes)
+        total = torch.zeros_like(stream) if down.is_partial else stream
+        self.kernels.mix_experts(x, self.router(x), experts, total)
+        if down.is_partial:
+            stream += down.ranks.add_up(total)
         if self.shared is not None:
             self.shared(x, None, batch, stream)
+
+
+def _divide(up: Matrix, down: Matrix) -> None:
+    """A rank takes its share of the inner width through both products, in every expert."""
+    inner = up.ranks.share(down.inputs, "feed-forward columns")
+    up.keep_outputs(*[inner] * len(up.outputs))
+    down.keep_inputs(inner)
 
 
 def expert_sources(

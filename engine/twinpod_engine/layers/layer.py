@@ -1,11 +1,23 @@
 """How a layer tells the loader where a checkpoint's tensors go."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 
+class Place(NamedTuple):
+    shape: Sequence[int]  # of the checkpoint's tensor
+    fill: Callable[[Any], object]
+
+
 class Layer(nn.Module):
+    def places(self, count: int) -> Iterator[tuple[str, Sequence[Place]]]:
+        """For each kind of tensor, a place for that of each of the checkpoint's `count` layers."""
+        for kind, parameter in self.named_parameters(recurse=False):
+            parts = self.parts(parameter) if count > 1 else [parameter]
+            yield kind, [Place(part.shape, part.copy_) for part in parts]
+
     def parts(self, parameter: Tensor) -> Sequence[Tensor]:
         """Give a view of one of this layer's parameters for each tensor that it is stacked from."""
         return (parameter,)

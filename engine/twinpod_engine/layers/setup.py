@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from twinpod_engine.parallel.ranks import ALONE, Ranks
 from twinpod_kernels.kernel_set import Kernels
 
 
@@ -19,6 +20,7 @@ class ModelSetup:
     dtype: torch.dtype
     device: torch.device
     context_length: int
+    ranks: Ranks = ALONE
 
     def parameter(self, *shape: int) -> nn.Parameter:
         """Make room for a tensor of the checkpoint."""

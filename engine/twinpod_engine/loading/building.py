@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from twinpod_engine import memory
+from twinpod_engine.devices import choose_device, choose_dtype
 from twinpod_engine.errors import StartError
+from twinpod_engine.layers.matrix import matrices_of
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.loading.checkpoint import open_checkpoint
 from twinpod_engine.loading.settings import (
@@ -21,11 +22,12 @@ from twinpod_engine.loading.weights import load_weights, randomize_weights
 from twinpod_engine.models.model import GenerativeModel, Model, Reranker
 from twinpod_engine.models.registry import load_plugin, model_class
 from twinpod_engine.options import EngineOptions
+from twinpod_engine.parallel.ranks import ALONE, IndivisibleError, Ranks
 from twinpod_kernels.kernel_set import Kernels, pytorch_kernels, triton_kernels
 
 
 def load_model(
-    folder: Path, options: EngineOptions, kernels: Kernels | None = None
+    folder: Path, options: EngineOptions, kernels: Kernels | None = None, ranks: Ranks = ALONE
 ) -> tuple[Model, Pooling]:
     for plugin in options.plugin or ():
         load_plugin(plugin)
@@ -38,21 +40,21 @@ def load_model(
         pooling = read_scoring(folder, settings)
     else:
         pooling = read_pooling(folder, architecture.causal)
-    device = _choose_device(options)
+    device = choose_device(options)
     trained_length = None if issubclass(architecture, GenerativeModel) else pooling.max_length
     setup = ModelSetup(
         config=config,
         whole_config=whole,
         kernels=kernels or (triton_kernels() if device.type == "cuda" else pytorch_kernels()),
-        dtype=_choose_dtype(options, config, device),
+        dtype=choose_dtype(options, config, device),
         device=device,
         context_length=_choose_context_length(
             options, architecture.longest_context(config), trained_length
         ),
+        ranks=ranks,
     )
-    outline = architecture(replace(setup, device=torch.device("meta")))
-    memory.check_weights_fit(sum(parameter.nbytes for parameter in outline.parameters()), device)
-    model = architecture(setup)
+    model = _build(architecture, setup)
+    memory.check_weights_fit(sum(layer.byte_count for layer in matrices_of(model)), device)
     if checkpoint.tensors is None:
         randomize_weights(model)
     else:
@@ -60,21 +62,27 @@ def load_model(
     return model, pooling
 
 
-def _choose_device(options: EngineOptions) -> torch.device:
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise StartError("--device is cuda, but PyTorch finds no GPU")
-    if torch.cuda.get_device_capability() < (8, 0):
-        name = torch.cuda.get_device_name()
-        raise StartError(f"the kernels need an Ampere GPU or newer, not {name}; use --device cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+def _build(architecture: type[Model], setup: ModelSetup) -> Model:
+    try:
+        model = architecture(setup)
+    except IndivisibleError as error:
+        counts = range(1, setup.config.num_attention_heads + 1)
+        sizes = ", ".join(str(count) for count in counts if _divides(architecture, setup, count))
+        raise StartError(
+            f"--tensor-parallel-size {setup.ranks.count} does not divide the model's {error}; "
+            f"these sizes do: {sizes}"
+        ) from None
+    if setup.ranks.count > 1 and not any(layer.is_divided for layer in matrices_of(model)):
+        raise StartError(f"{architecture.__name__} runs only with --tensor-parallel-size 1")
+    return model
 
 
-def _choose_dtype(options: EngineOptions, config: Any, device: torch.device) -> torch.dtype:
-    automatic = (device.type == "cuda" and config.dtype) or torch.float32
-    dtype: torch.dtype = automatic if options.dtype == "auto" else getattr(torch, options.dtype)
-    return dtype
+def _divides(architecture: type[Model], setup: ModelSetup, count: int) -> bool:
+    try:
+        architecture(replace(setup, device=torch.device("meta"), ranks=Ranks(count=count)))
+    except IndivisibleError:
+        return False
+    return True
 
 
 def _choose_context_length(options: EngineOptions, longest: int, trained_length: int | None) -> int:

@@ -1,15 +1,17 @@
-"""Fills a model's parameters, strictly: a missing, unused or misshapen tensor stops the start."""
+"""Fills a model's layers, strictly: a missing, unused or misshapen tensor stops the start."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from math import prod
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from twinpod_engine.errors import StartError
-from twinpod_engine.layers.layer import Layer
+from twinpod_engine.layers.layer import Layer, Place
+from twinpod_engine.layers.matrix import matrices_of
 from twinpod_engine.models.model import Model
 
 _DUMMY_RANGE = 1e-3
@@ -18,62 +20,70 @@ _SCALE = "_scale_inv"
 
 
 def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    destinations = _destinations(model)
-    missing = dict(destinations)
-    scales: dict[str, Tensor] = {}  # for tensors in FP8, which are widened as they are copied
-    unscaled: list[str] = []
+    missing = _places(model)
     optional: dict[str, Tensor] = {}
-    total = sum(destination.nbytes for destination in missing.values())
-    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=None) as bar:
-        for full_name, tensor in tensors:
+    total = sum(prod(place.shape) for place in missing.values())
+    with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, disable=None) as bar:
+        for full_name, tensor in _widened(tensors, model):
             name = model.layout.renamed(full_name)
-            if any(
-                fnmatchcase(name, each) for each in (*model.layout.ignored, "*.activation_scale")
-            ):
+            if any(fnmatchcase(name, pattern) for pattern in model.layout.ignored):
                 continue
             if name in model.layout.optional:
                 optional[name] = tensor
                 continue
-            if name.endswith(_SCALE) and tensor.numel() == 1:
-                scales[name.removesuffix(_SCALE)] = tensor.float().reshape(())
-                continue
-            destination = _place_for(full_name, tensor, missing.pop(name, None))
-            destination.copy_(tensor)
-            unscaled += [name] * (tensor.element_size() == 1)
-            bar.update(destination.nbytes)
-    lacking = [*missing, *(name + _SCALE for name in unscaled if name not in scales)]
-    if lacking:
-        more = f" and {len(lacking) - 1} more tensors" if len(lacking) > 1 else ""
-        raise StartError(f"the checkpoint lacks {lacking[0]}{more}")
-    for name, scale in scales.items():
-        if name not in unscaled:
-            raise StartError(f"the checkpoint has a scale for {name}, which is not in FP8")
-        destinations[name].mul_(scale.item())
+            _checked(full_name, tensor, missing.pop(name, None)).fill(tensor)
+            bar.update(prod(tensor.shape))
+    if missing:
+        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise StartError(f"the checkpoint lacks {next(iter(missing))}{more}")
     for name, tensor in optional.items():
         model.take_optional(name, tensor)
 
 
-def _place_for(name: str, tensor: Tensor, destination: Tensor | None) -> Tensor:
-    if destination is None:
+def _widened(tensors: Iterable[tuple[str, Tensor]], model: Model) -> Iterator[tuple[str, Tensor]]:
+    """A tensor in FP8 waits for its scale, or the scale for it."""
+    codes: dict[str, Tensor] = {}
+    scales: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if name.endswith(_SCALE) and tensor.numel() == 1:
+            scales[name := name.removesuffix(_SCALE)] = tensor
+        elif tensor.dtype == torch.float8_e4m3fn:
+            codes[name] = tensor
+        elif not name.endswith(".activation_scale"):
+            yield name, tensor
+        if name in codes and name in scales:
+            yield name, codes.pop(name).float() * scales.pop(name).item()
+    for name in codes:
+        raise StartError(f"the checkpoint lacks {model.layout.renamed(name)}{_SCALE}")
+    for name in scales:
+        raise StartError(f"the checkpoint has a scale for {name}, which is not in FP8")
+
+
+def _checked(name: str, tensor: Tensor, place: Place | None) -> Place:
+    if place is None:
         raise StartError(f"the checkpoint has {name}, for which the model has no place")
     if not tensor.is_floating_point():
         raise StartError(f"{name} is of the type {tensor.dtype}, which is not supported")
-    if tensor.shape != destination.shape:
+    if list(tensor.shape) != list(place.shape):
         raise StartError(
             f"{name} has the shape {list(tensor.shape)}, "
-            f"but config.json calls for {list(destination.shape)}"
+            f"but config.json calls for {list(place.shape)}"
         )
-    return destination
+    return place
 
 
 def randomize_weights(model: Model) -> None:
-    generator = torch.Generator(model.setup.device).manual_seed(0)
-    for parameter in model.parameters():
-        parameter.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+    setup, places = model.setup, _places(model).values()
+    generator = torch.Generator(setup.device).manual_seed(0)
+    # One buffer for all. Many would leave holes between the weights, which the KV cache pays for.
+    noise = setup.parameter(max(prod(place.shape) for place in places))
+    for shape, fill in places:
+        part = noise[: prod(shape)].uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
+        fill(part.view(*shape))
 
 
 def weights_digest(model: Model) -> str:
-    """Hash the settings, the dtype, and an even sample of every parameter.
+    """Hash the settings, the dtype, and an even sample of every tensor on every rank.
 
     Hashing every byte would double the loading time. Training changes nearly every value of the
     tensors that it touches, so a sample tells fine-tunes apart.
@@ -81,20 +91,20 @@ def weights_digest(model: Model) -> str:
     settings = model.setup.whole_config.to_dict()
     del settings["transformers_version"]
     digest = hashlib.sha256(f"{model.setup.dtype}{sorted(settings.items())}".encode())
-    for parameter in model.parameters():
-        sample = parameter.flatten()[:: parameter.numel() // _DIGEST_SAMPLES | 1]
+    held = (tensor for matrix in matrices_of(model) for tensor in matrix.tensors)
+    for tensor in (*model.parameters(), *held):
+        sample = tensor.flatten()[:: tensor.numel() // _DIGEST_SAMPLES | 1]
         digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.hexdigest()
+    return hashlib.sha256(b"".join(model.setup.ranks.poll(digest.digest()))).hexdigest()
 
 
-def _destinations(model: Model) -> dict[str, Tensor]:
-    """Give the view of a parameter that each of the checkpoint's tensors is copied to."""
-    destinations: dict[str, Tensor] = {}
+def _places(model: Model) -> dict[str, Place]:
+    """Give the place for each of the checkpoint's tensors, by its name after the renames."""
+    places: dict[str, Place] = {}
     for path, layer in model.named_modules():  # a tied layer comes once
-        if not isinstance(layer, Layer):
-            continue
-        for kind, parameter in layer.named_parameters(recurse=False):
-            names = [f"{source}.{kind}".lstrip(".") for source in model.layout.names_of(path)]
-            parts = layer.parts(parameter) if len(names) > 1 else [parameter]
-            destinations.update(zip(names, parts, strict=True))
-    return destinations
+        if isinstance(layer, Layer):
+            sources = model.layout.names_of(path)
+            for kind, each in layer.places(len(sources)):
+                names = (f"{source}.{kind}".lstrip(".") for source in sources)
+                places.update(zip(names, each, strict=True))
+    return places

@@ -1,15 +1,14 @@
 """The adapters on the device, in slots at fixed addresses, and which slot each row uses."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from twinpod_engine.errors import StartError
 from twinpod_engine.layers.linear import Projection
+from twinpod_engine.layers.matrix import Source
 from twinpod_engine.models.model import Model
 from twinpod_engine.running.tables import Table
 from twinpod_engine.running.transfer import upload
@@ -25,35 +24,34 @@ class Target(NamedTuple):
 
     layer: Projection
     part: int
-    columns: slice
+    source: Source
 
     @property
-    def shape(self) -> torch.Size:
-        return self.layer.weight[self.columns].shape
+    def shape(self) -> tuple[int, int]:
+        return self.source.outputs, self.layer.inputs
 
 
 def targets_of(model: Model) -> dict[str, Target]:
     return {
-        name: Target(layer, part, slice(bounds[part], bounds[part + 1]))
-        for layer, names, bounds in _projections(model)
-        for part, name in enumerate(names)
+        name: Target(layer, part, source)
+        for layer, names in _projections(model)
+        for part, (name, source) in enumerate(zip(names, layer.sources(len(names)), strict=True))
     }
 
 
 class Residents:
     def __init__(self, model: Model, slot_count: int, most_rank: int, row_count: int) -> None:
         setup, layers = model.setup, list(_projections(model))
-        if not layers:
-            raise StartError("this architecture takes no LoRA adapters")
         rank = max(1 << (most_rank - 1).bit_length(), _LEAST_RANK)
         self._targets = targets_of(model)
         self._slots = Table(row_count + 1, 1, setup.device)  # one more than a row's slot
         self._adapted_rows: set[int] = set()
-        for layer, names, bounds in layers:
-            outputs, inputs = layer.weight.shape
+        for layer, names in layers:
+            outputs, inputs = layer.shape
+            bounds = [0, *(source.runs[-1][1].stop for source in layer.sources(len(names)))]
             layer.update = LowRank(
-                down=layer.weight.new_empty(slot_count, len(names), rank, inputs),
-                up=layer.weight.new_empty(slot_count, outputs, rank),
+                down=setup.parameter(slot_count, len(names), rank, inputs),
+                up=setup.parameter(slot_count, outputs, rank),
                 ranks=torch.zeros(slot_count, len(names), dtype=torch.int32, device=setup.device),
                 bounds=upload(np.array(bounds, np.int32), setup.device),
                 widest=int(np.diff(bounds).max()),
@@ -74,21 +72,20 @@ class Residents:
         return self._slots.read(rows)[:, 0] - 1
 
     def _load(self, slot: int, adapter: Adapter) -> None:
-        for name, (layer, part, columns) in self._targets.items():
+        for name, (layer, part, source) in self._targets.items():
             assert layer.update is not None
             rank = 0
             if name in adapter.weights:
                 down, up = adapter.weights[name]
-                rank = len(down)
+                rank, down = len(down), down[:, layer.columns.start : layer.columns.stop]
                 layer.update.down[slot, part, :rank].copy_(down, non_blocking=True)
-                layer.update.up[slot, columns, :rank].copy_(up, non_blocking=True)
+                for theirs, ours in source.runs:
+                    layer.update.up[slot, ours, :rank].copy_(up[theirs], non_blocking=True)
             layer.update.ranks[slot, part].fill_(rank)
 
 
-def _projections(model: Model) -> Iterator[tuple[Projection, Sequence[str], list[int]]]:
-    """Each with the checkpoint's names for its parts, and where their outputs begin."""
+def _projections(model: Model) -> Iterator[tuple[Projection, Sequence[str]]]:
+    """Each with the checkpoint's names for its parts."""
     for path, layer in model.named_modules():
         if isinstance(layer, Projection):
-            names = model.layout.names_of(path)
-            sizes = layer.outputs if len(names) > 1 else [sum(layer.outputs)]
-            yield layer, names, list(accumulate(sizes, initial=0))
+            yield layer, model.layout.names_of(path)

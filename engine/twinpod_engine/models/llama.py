@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
-from twinpod_engine.errors import StartError
 from twinpod_engine.layers.attention import CausalAttention
 from twinpod_engine.layers.block import Block
 from twinpod_engine.layers.feed_forward import GatedFeedForward
-from twinpod_engine.layers.linear import EmbeddingTable, Linear, Projection
+from twinpod_engine.layers.linear import Projection
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.rope import rope_table
 from twinpod_engine.layers.setup import ModelSetup
+from twinpod_engine.layers.vocabulary import Vocabulary
 from twinpod_engine.models.model import CheckpointLayout, GenerativeModel, Model, require
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
@@ -46,7 +45,7 @@ class LlamaModel(Model):
         require(config, "hidden_act", "silu")
         self.head_shape = self.read_head_shape()
         self.rope = self.build_rope()
-        self.embedding = EmbeddingTable(setup, config.hidden_size, config.vocab_size)
+        self.embedding = Vocabulary(setup)
         self.blocks = nn.ModuleList(map(self.build_block, range(config.num_hidden_layers)))
         self.norm = self.build_norm()
 
@@ -104,20 +103,15 @@ class LlamaModel(Model):
 class LlamaForCausalLM(LlamaModel, GenerativeModel):
     def __init__(self, setup: ModelSetup) -> None:
         super().__init__(setup)
-        config = setup.config
-        self.head: Linear = self.embedding
-        if config.tie_word_embeddings:
+        self.head = self.embedding
+        if setup.config.tie_word_embeddings:
             self.layout = replace(self.layout, optional=["lm_head.weight"])
         else:
-            self.head = Linear(setup, config.hidden_size, config.vocab_size)
+            self.head = Vocabulary(setup)
 
     def take_optional(self, name: str, tensor: Tensor) -> None:
         """A config can say "tied" by default, over a head of its own. transformers keeps it too."""
-        if tensor.shape != self.head.weight.shape:
-            raise StartError(f"{name} has the shape {list(tensor.shape)}, unlike the embeddings")
-        if not torch.equal(tensor := tensor.to(self.head.weight), self.head.weight):
-            self.head = Linear(self.setup, *reversed(tensor.shape))
-            self.head.weight.copy_(tensor)
+        self.head = self.embedding.untied(name, tensor)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head.forward(states)

@@ -78,6 +78,11 @@ class Model(nn.Module, ABC):
         return int(self.setup.config.hidden_size)
 
     @property
+    def own_heads(self) -> HeadShape:
+        """The share of `head_shape` that this rank attends with."""
+        return next(iter(self.cache_shapes), self.head_shape)
+
+    @property
     def cache_shapes(self) -> list[HeadShape]:
         """One for each of the caches that `forward` takes."""
         return [layer.shape for layer in self.modules() if isinstance(layer, CausalAttention)]

@@ -1,28 +1,11 @@
 """Qwen3, which normalizes each query and key, and its mixture of experts."""
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from twinpod_engine.layers.feed_forward import MixtureOfExperts, expert_sources
-from twinpod_engine.layers.norm import RMSNorm
+from twinpod_engine.layers.heads import HeadNorms
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.models.llama import LAYOUT, LlamaForCausalLM, LlamaModel
-from twinpod_kernels.attention_work import HeadShape
-
-
-class HeadNorms(nn.Module):
-    def __init__(self, setup: ModelSetup, shape: HeadShape) -> None:
-        super().__init__()
-        self.shape = shape
-        self.queries = RMSNorm(setup, shape.head_size, setup.config.rms_norm_eps)
-        self.keys = RMSNorm(setup, shape.head_size, setup.config.rms_norm_eps)
-
-    def forward(self, qkv: Tensor) -> Tensor:
-        counts = self.shape.heads, self.shape.kv_heads, self.shape.kv_heads
-        queries, keys, _ = qkv.view(len(qkv), -1, self.shape.head_size).split_with_sizes(counts, 1)
-        for heads, norm in ((queries, self.queries.operands), (keys, self.keys.operands)):
-            heads.copy_(F.rms_norm(heads, norm.weight.shape, norm.weight, norm.epsilon))
-        return qkv
 
 
 class Qwen3Model(LlamaModel):

@@ -71,7 +71,7 @@ class Runner:
         vision: Vision | None,
         residents: Residents | None,
     ) -> None:
-        self._model = model
+        self._heads = model.own_heads
         self._sequences = sequences
         self._forward = Forward(model, sequences, page_count, vision, residents)
         self._residents = residents
@@ -95,7 +95,7 @@ class Runner:
             outputs = np.concat((outputs, np.setdiff1d(sources(spans), outputs)))
         overlay = self._vision.prepare(plan) if self._vision else None
         adapted = self._residents is not None and self._residents.prepare(plan)
-        layout = StepLayout(plan, outputs, self._model.head_shape)
+        layout = StepLayout(plan, outputs, self._heads)
         states = self._forward.run(layout, adapted, overlay)
         return Pass(plan, sampled_rows, share, spans, outputs, states)
 

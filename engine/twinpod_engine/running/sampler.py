@@ -90,6 +90,7 @@ class Sampler:
         positions = self._sequences.lengths.index_select(0, rows)
         settings = self._settings.read(rows)
         logits = edit(self._model.logits(states), positions)
-        tokens = self._model.setup.kernels.sample(logits, settings, positions)
+        setup = self._model.setup
+        tokens = setup.ranks.agree_on(setup.kernels.sample(logits, settings, positions))
         self._sequences.append(rows, positions, tokens)
         return tokens

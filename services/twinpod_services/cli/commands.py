@@ -69,9 +69,11 @@ def serve(
     options: EngineOptions,
 ) -> None:
     """Run both pods on this machine, as separate processes."""
-    from twinpod_services.cli.launch import Launch
+    from twinpod_services.cli.launch import Launch, follow_under_torchrun
     from twinpod_services.tokenizer_pod.pod import WorkerOptions
 
+    if follow_under_torchrun(model, flags, pod, options):
+        return
     worker = WorkerOptions(parsers=parsers, access=access, pod=pod, front=front)
     Launch(pod, host, port, http_port, workers).both_pods(model, flags, worker, engine_pod, options)
 
@@ -89,9 +91,10 @@ def engine(
     options: EngineOptions,
 ) -> None:
     """Run an engine pod, which tokenizer pods link to."""
-    from twinpod_services.cli.launch import Launch
+    from twinpod_services.cli.launch import Launch, follow_under_torchrun
 
-    Launch(pod, host, port).engine_pod(model, flags, engine_pod, options)
+    if not follow_under_torchrun(model, flags, pod, options):
+        Launch(pod, host, port).engine_pod(model, flags, engine_pod, options)
 
 
 @_command

@@ -144,6 +144,11 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "block_size": ("The tokens in a page: 64 on a GPU, 16 on a CPU.", {"min": 1}),
     "enable_prefix_caching": ("Reuse the KV cache of prompts that begin alike.", {}),
     "enforce_eager": ("Launch every kernel from Python, without CUDA graphs.", {}),
+    "tensor_parallel_size": ("The ranks to divide the model among, each on a GPU.", {"min": 1}),
+    "distributed_executor_backend": (
+        "What starts the ranks: this command (mp), torchrun (external_launcher) or a Ray cluster.",
+        {},
+    ),
 }
 
 

@@ -1,25 +1,32 @@
 """What `serve`, `engine` and `tokenizer` do: check what is quick, fetch the model, run the pods."""
 
 import logging
+import multiprocessing
 import os
 import re
 import secrets
+import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from twinpod_engine.options import EngineOptions
 from twinpod_services.cli.fetching import fetch_model, fetch_tokenizer
 from twinpod_services.cli.flags import ModelFlags
-from twinpod_services.engine_pod.pod import engine_pod_jobs, load_engine
+from twinpod_services.engine_pod.pod import engine_pod_jobs
 from twinpod_services.engine_pod.server import ServerOptions
 from twinpod_services.errors import FatalError
 from twinpod_services.model_source import ModelSource
 from twinpod_services.pod_options import EnginePodOptions, PodOptions
 from twinpod_services.ports import Port
 from twinpod_services.processes import Job, prepare_process, run_jobs
+from twinpod_services.ranks.launchers import rank_jobs
+from twinpod_services.ranks.rank import Fetch, follow, lead
+from twinpod_services.ranks.torchrun import torchrun_seat
 from twinpod_services.security.tls import server_context
 from twinpod_services.tokenizer_pod.pod import WorkerOptions, run_worker
 from twinpod_tokenizers.replies.choosing import check_tool_parsers
@@ -44,6 +51,7 @@ class Launch:
                 raise FatalError(f"{name} is empty")
         self._pod, self._host, self._workers = pod, host, workers
         self._started_at = time.monotonic()
+        self._scratch = TemporaryDirectory(prefix="twinpod-")  # removed as the command ends
         self._ports = [Port.claim(host, port, shared=workers > 1)]  # gRPC's, then any of HTTP
         if http_port is not None:
             self._ports.append(Port.claim(host, http_port, shared=workers > 1, flag="--http-port"))
@@ -61,6 +69,7 @@ class Launch:
         check_tool_parsers(worker.parsers)
         if engine_pod.metrics_port:
             raise FatalError("--metrics-port is for `twinpod engine`; here they are on --http-port")
+        fetch = _fetcher(model, flags, options)
         source, options = fetch_model(model, flags, options)
         pod = self._pod
         if worker.front.api_key or worker.front.admin_key or pod.ssl_ca_certs:
@@ -69,15 +78,16 @@ class Launch:
         link_port = Port.claim("127.0.0.1", 0)
         # Given the model, the workers load its tokenizer while the engine loads its weights.
         worker = replace(worker, source=source, engines=[link_port.address], pod=pod)
-        engine_jobs = self._engine_jobs(source, link_port, inner, engine_pod, options)
+        engine_jobs = self._engine_jobs(source, fetch, link_port, inner, engine_pod, options)
         self._run(source.name, self._worker_jobs(worker) + engine_jobs, worker.front.drain_delay)
 
     def engine_pod(
         self, model: str, flags: ModelFlags, engine_pod: EnginePodOptions, options: EngineOptions
     ) -> None:
         require_engine_extra()
+        fetch = _fetcher(model, flags, options)
         source, options = fetch_model(model, flags, options)
-        jobs = self._engine_jobs(source, self._ports[0], self._pod, engine_pod, options)
+        jobs = self._engine_jobs(source, fetch, self._ports[0], self._pod, engine_pod, options)
         self._run(f"The engine pod for {source.name}", jobs)
 
     def tokenizer_pod(self, model: str | None, flags: ModelFlags, worker: WorkerOptions) -> None:
@@ -108,6 +118,7 @@ class Launch:
     def _engine_jobs(
         self,
         source: ModelSource,
+        fetch: Fetch,
         port: Port,
         pod: PodOptions,
         engine_pod: EnginePodOptions,
@@ -122,7 +133,9 @@ class Launch:
             engine_pod=engine_pod,
             allows_adapter_changes=options.allow_lora_updates,
         )
-        return engine_pod_jobs(partial(load_engine, source.folder, options), server)
+        seated, seating = multiprocessing.Pipe(duplex=False)
+        others = rank_jobs(source.folder, options, fetch, Path(self._scratch.name), seating)
+        return engine_pod_jobs(partial(lead, source.folder, options, seated), server) + others
 
     def _run(self, subject: str, jobs: Sequence[Job], drain_delay: float = 0) -> None:
         def announce() -> None:
@@ -136,6 +149,26 @@ class Launch:
                 print(line, flush=True)
 
         run_jobs(jobs, announce, self._pod, drain_delay)
+
+
+def follow_under_torchrun(
+    model: str, flags: ModelFlags, pod: PodOptions, options: EngineOptions
+) -> bool:
+    """Run as a rank after the first, which opens no port. Say whether this process was one."""
+    seat = torchrun_seat(options)
+    if seat is None or seat.membership.index == 0:
+        return False
+    prepare_process(pod.log_format)
+    source, options = fetch_model(model, flags, options)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first rank needs this one while it drains.
+    follow(source.folder, options, seat)
+    return True
+
+
+def _fetcher(model: str, flags: ModelFlags, options: EngineOptions) -> Fetch:
+    """For a rank on another machine, whose working folder is not ours."""
+    path = Path(model).expanduser().absolute()
+    return partial(fetch_model, str(path) if os.path.exists(path) else model, flags, options)  # noqa: PTH110
 
 
 def require_engine_extra() -> None:

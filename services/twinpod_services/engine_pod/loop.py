@@ -10,7 +10,6 @@ from typing import NoReturn, Protocol
 from twinpod_engine.errors import InvalidSubmissionError, QueueFullError
 from twinpod_engine.report import Capabilities, Load, Report
 from twinpod_engine.submission import AdapterChange, Pixels, Submission
-from twinpod_services.engine_pod.briefing import Briefing
 from twinpod_services.errors import CallError, Code, invalid
 from twinpod_services.processes import Announce
 
@@ -35,10 +34,6 @@ class Engine(Protocol):
     def supply(self, id: int, digest: str, pixels: Pixels, /) -> None: ...
     def cancel(self, id: int, /) -> None: ...
     def step(self) -> Report: ...
-
-
-# It is given a way to wait for the briefing, so that it can import torch meanwhile.
-Start = Callable[[Callable[[], Briefing]], Engine]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +61,8 @@ class Refusal:
 News = Report | Refusal
 
 
-def run_loop(start: Start, pipe: Connection, announce: Announce) -> NoReturn:
-    """Receives a briefing, then orders. Sends `Started`, then news."""
-    engine = start(pipe.recv)
+def run_loop(engine: Engine, pipe: Connection, announce: Announce) -> NoReturn:
+    """Receives orders. Sends `Started`, then news."""
     # A full collection would otherwise walk all of torch, with every request waiting.
     gc.collect()
     gc.freeze()

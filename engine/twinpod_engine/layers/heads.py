@@ -1,0 +1,53 @@
+"""Which attention heads a rank holds, and layers that work on each head alone."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from twinpod_engine.layers.norm import RMSNorm
+from twinpod_engine.layers.setup import ModelSetup
+from twinpod_engine.parallel.ranks import Ranks
+from twinpod_kernels.attention_work import HeadShape
+
+
+class HeadShare(NamedTuple):
+    shape: HeadShape
+    queries: range  # among the columns of all query heads
+    keys: range  # among those of all key heads, and so of all value heads
+
+
+def share_heads(whole: HeadShape, ranks: Ranks) -> HeadShare:
+    """With fewer KV heads than ranks, neighbours hold the same one."""
+    heads = ranks.share(whole.heads, "attention heads")
+    if ranks.count % whole.kv_heads:
+        kv_heads = ranks.share(whole.kv_heads, "KV heads")
+    else:
+        kv_heads = range(first := heads.start // whole.group, first + 1)
+    queries, keys = (
+        range(each.start * whole.head_size, each.stop * whole.head_size)
+        for each in (heads, kv_heads)
+    )
+    return HeadShare(replace(whole, heads=len(heads), kv_heads=len(kv_heads)), queries, keys)
+
+
+class HeadWise(nn.Module):
+    """A `before_rope` that treats all heads of a kind alike, so a rank can give it only its own."""
+
+    shape: HeadShape  # of the heads that it is given
+
+
+class HeadNorms(HeadWise):
+    def __init__(self, setup: ModelSetup, shape: HeadShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.queries = RMSNorm(setup, shape.head_size, setup.config.rms_norm_eps)
+        self.keys = RMSNorm(setup, shape.head_size, setup.config.rms_norm_eps)
+
+    def forward(self, qkv: Tensor) -> Tensor:
+        counts = self.shape.heads, self.shape.kv_heads, self.shape.kv_heads
+        queries, keys, _ = qkv.view(len(qkv), -1, self.shape.head_size).split_with_sizes(counts, 1)
+        for heads, norm in ((queries, self.queries.operands), (keys, self.keys.operands)):
+            heads.copy_(F.rms_norm(heads, norm.weight.shape, norm.weight, norm.epsilon))
+        return qkv

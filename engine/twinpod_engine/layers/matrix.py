@@ -1,0 +1,104 @@
+"""What a linear layer holds: which share of which weights, and where."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from twinpod_engine.layers.layer import Layer, Place
+from twinpod_engine.layers.setup import ModelSetup
+from twinpod_kernels.linear import Weights
+
+
+class Source(NamedTuple):
+    """One of the checkpoint's matrices, and the rows of it that this rank holds."""
+
+    outputs: int
+    runs: Sequence[tuple[slice, slice]]  # each its rows there, and its rows in our matrix
+
+
+class Matrix(Layer):
+    """One or more projections of the same input, side by side: its *parts*.
+
+    It takes memory only as it is loaded. Until then, the layer that owns it may divide it.
+    """
+
+    weight: Tensor
+    operands: Weights
+
+    def __init__(self, setup: ModelSetup, inputs: int, *outputs: int, bias: bool = False) -> None:
+        super().__init__()
+        self.setup, self.kernels, self.ranks = setup, setup.kernels, setup.ranks
+        self.inputs, self.outputs, self.has_bias = inputs, outputs, bias
+        self.columns, self.rows = range(inputs), [range(size) for size in outputs]
+        self.is_partial = False  # whether the ranks' products must be added up
+        self.bias: Tensor | None = None
+        self._is_allocated = False
+
+    def keep_outputs(self, *rows: range) -> None:
+        """Hold only these rows of each part. Those past a part's end are zeros."""
+        self.rows = list(rows)
+
+    def keep_inputs(self, columns: range) -> None:
+        self.columns, self.is_partial = columns, self.ranks.joined
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of what this rank holds."""
+        return sum(map(len, self.rows)), len(self.columns)
+
+    @property
+    def is_divided(self) -> bool:
+        return self.shape != (sum(self.outputs), self.inputs)
+
+    @property
+    def byte_count(self) -> int:
+        return self.shape[0] * self.shape[1] * self.setup.dtype.itemsize
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    def sources(self, count: int) -> list[Source]:
+        """A checkpoint has either a matrix for each part, or one for all."""
+        ours = accumulate(map(len, self.rows), initial=0)
+        theirs = accumulate(self.outputs, initial=0) if count == 1 else [0] * count
+        runs = []
+        for rows, size, here, there in zip(self.rows, self.outputs, ours, theirs, strict=False):
+            length, there = len(range(size)[rows.start : rows.stop]), there + rows.start
+            runs.append((slice(there, there + length), slice(here, here + length)))
+        if count == 1:
+            return [Source(sum(self.outputs), runs)]
+        return [Source(size, [run]) for size, run in zip(self.outputs, runs, strict=True)]
+
+    def places(self, count: int) -> Iterator[tuple[str, Sequence[Place]]]:
+        sources = self.sources(count)
+        yield "weight", [Place((s.outputs, self.inputs), partial(self.take, s)) for s in sources]
+        if self.has_bias:
+            yield "bias", [Place((s.outputs,), partial(self._take_bias, s)) for s in sources]
+
+    def take(self, source: Source, matrix: Tensor) -> None:
+        """Only this rank's share is read, which counts when the tensor is a mapped file."""
+        self._allocate()
+        for theirs, ours in source.runs:
+            self.weight[ours].copy_(matrix[theirs, self.columns.start : self.columns.stop])
+
+    def _take_bias(self, source: Source, bias: Tensor) -> None:
+        self._allocate()
+        assert self.bias is not None
+        if self.columns.start == 0:  # A sum over the ranks must have it once.
+            for theirs, ours in source.runs:
+                self.bias[ours].copy_(bias[theirs])
+
+    def _allocate(self) -> None:
+        if not self._is_allocated:
+            self.weight = torch.zeros(self.shape, dtype=self.setup.dtype, device=self.setup.device)
+            self.bias = self.weight.new_zeros(self.shape[0]) if self.has_bias else None
+            self.operands, self._is_allocated = Weights(self.weight, self.bias), True
+
+
+def matrices_of(model: nn.Module) -> list[Matrix]:
+    return [layer for layer in model.modules() if isinstance(layer, Matrix)]

@@ -1,0 +1,86 @@
+"""A rank's place among the others, and everything that ranks exchange."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from twinpod_engine.errors import StartError
+
+T = TypeVar("T")
+
+
+class IndivisibleError(StartError):
+    """A layer cannot be divided among this many ranks."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranks:
+    """Every rank must make the same calls in the same order. With no groups, they do nothing."""
+
+    index: int = 0
+    count: int = 1
+    tensors: dist.ProcessGroup | None = None  # on the model's device
+    messages: dist.ProcessGroup | None = None  # on the host
+
+    @property
+    def joined(self) -> bool:
+        return self.tensors is not None
+
+    @property
+    def allow_graphs(self) -> bool:
+        """gloo passes tensors through the host, which a CUDA graph cannot record."""
+        return not self.joined or dist.get_backend(self.tensors) == "nccl"
+
+    def share(self, total: int, what: str) -> range:
+        size, rest = divmod(total, self.count)
+        if rest:
+            raise IndivisibleError(f"{total} {what}")
+        return range(self.index * size, (self.index + 1) * size)
+
+    def add_up(self, partial: Tensor) -> Tensor:
+        """In place."""
+        if self.joined:
+            dist.all_reduce(partial, group=self.tensors)
+        return partial
+
+    def gather(self, share: Tensor) -> Tensor:
+        """From each rank's [tokens, width] to [tokens, ranks, width]."""
+        shares = share.new_empty(self.count, *share.shape)
+        dist.all_gather(list(shares), share, group=self.tensors)
+        return shares.transpose(0, 1)
+
+    def agree_on(self, tensor: Tensor) -> Tensor:
+        """Overwrite it with the first rank's."""
+        if self.joined:
+            dist.broadcast(tensor, 0, group=self.tensors)
+        return tensor
+
+    def tell(self, message: T) -> T:
+        """Give the first rank's message."""
+        box = [message]
+        if self.joined:
+            dist.broadcast_object_list(box, 0, group=self.messages)
+        return box[0]
+
+    def poll(self, answer: T) -> list[T]:
+        """Give every rank's answer."""
+        answers: list[Any] = [answer] * self.count
+        if self.joined:
+            dist.all_gather_object(answers, answer, group=self.messages)
+        return answers
+
+    def require_same(self, settings: dict[str, Any]) -> None:
+        """Ranks that differ would wait for each other for ever, or add up nonsense."""
+        first, *others = self.poll(settings)
+        for index, other in enumerate(others, 1):
+            for name in sorted(first.keys() | other.keys()):
+                if first.get(name) != other.get(name):
+                    raise StartError(
+                        f"{name} is {first.get(name)} on rank 0, "
+                        f"but {other.get(name)} on rank {index}"
+                    )
+
+
+ALONE = Ranks()

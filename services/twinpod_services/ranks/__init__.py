@@ -1,0 +1,1 @@
+"""Starts the ranks of one engine: on this machine, under torchrun, or on a Ray cluster."""

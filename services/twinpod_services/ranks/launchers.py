@@ -1,0 +1,29 @@
+"""Chooses who starts the ranks after the first."""
+
+from functools import partial
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from twinpod_engine.options import EngineOptions
+from twinpod_services.errors import FatalError
+from twinpod_services.processes import Job
+from twinpod_services.ranks.local import local_jobs
+from twinpod_services.ranks.rank import Fetch
+from twinpod_services.ranks.torchrun import torchrun_seat
+
+
+def rank_jobs(
+    folder: Path, options: EngineOptions, fetch: Fetch, scratch: Path, seating: Connection
+) -> list[Job]:
+    """Give the jobs to run beside the first rank, whose seat is sent to `seating`."""
+    if (seat := torchrun_seat(options)) or options.tensor_parallel_size == 1:
+        seating.send(seat)
+        return []
+    if options.distributed_executor_backend != "ray":
+        return local_jobs(folder, options, scratch, seating)
+    if find_spec("ray") is None:
+        raise FatalError("this launcher needs ray: pip install 'twinpod[ray]'")
+    from twinpod_services.ranks.ray_cluster import drive
+
+    return [Job("Ray driver", partial(drive, fetch, options, seating), drains=False)]
