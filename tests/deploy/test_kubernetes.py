@@ -58,6 +58,8 @@ def test_the_api_server_takes_the_manifests_under_its_strictest_policy(kubectl):
     assert result.returncode == 0, result.stderr
     kinds = {each["kind"] for each in json.loads(result.stdout)["items"]}
     assert {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget"} <= kinds
+    result = kubectl("apply", "-f", MANIFESTS / "engine-on-two-machines.yaml", *flags)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("pod", ["engine", "tokenizer"])
@@ -67,4 +69,13 @@ def test_selectors_find_their_pods_and_the_flags_exist(pod):
     labels = template["metadata"]["labels"]
     assert service["spec"]["selector"] == budget["spec"]["selector"]["matchLabels"] == labels
     [container] = template["spec"]["containers"]
+    assert run_twinpod(*container["args"], "--help").returncode == 0
+
+
+def test_torchrun_starts_as_many_ranks_as_the_engine_expects():
+    pods, *_ = yaml.safe_load_all((MANIFESTS / "engine-on-two-machines.yaml").read_text())
+    [container] = pods["spec"]["template"]["spec"]["containers"]
+    machines, gpus = pods["spec"]["replicas"], container["resources"]["limits"]["nvidia.com/gpu"]
+    assert {f"--nnodes={machines}", f"--nproc-per-node={gpus}"} < set(container["command"])
+    assert f"--tensor-parallel-size={machines * gpus}" in container["args"]
     assert run_twinpod(*container["args"], "--help").returncode == 0
