@@ -63,7 +63,8 @@ def save_as_mistral_does(source, target, **more_params):
     for name, tensor in load_file(source / "model.safetensors").items():
         for old, new in _NATIVE:
             name = re.sub(old, new, name, count=1)
-        if name.endswith(("wq.weight", "wk.weight")):
+        is_for_each_row = name.endswith(("wq.weight_scale", "wk.weight_scale")) and len(tensor) > 1
+        if is_for_each_row or name.endswith(("wq.weight", "wk.weight")):
             tensor = _in_pairs(tensor, tower["head_dim"] if "vision" in name else head_size)
         tensors[name] = tensor
     target.mkdir(exist_ok=True)

@@ -1,17 +1,33 @@
-"""Decides how many pages the KV cache gets, and so how long a context the engine can serve."""
+"""Decides where weights go, how many pages the KV cache gets, and so how long a context can be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import psutil
 import torch
 
 from twinpod_engine.errors import StartError
+from twinpod_engine.layers.matrix import Matrix
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.scheduling.pages import PagePool
 
 GIB = 2**30
 # What the largest step does not show: the CUDA graphs, the kernels' code and cuBLAS's workspaces.
 _GPU_RESERVE = GIB
+
+
+def place_weights(
+    sizes: Mapping[Matrix, int], options: EngineOptions, device: torch.device
+) -> None:
+    """Call this before any is loaded. Raises StartError if they cannot fit."""
+    if options.cpu_offload_gb and device.type == "cpu":
+        raise StartError("--cpu-offload-gb needs a GPU; on a CPU all weights are there already")
+    allowed, offloaded = options.cpu_offload_gb * GIB, 0
+    for layer, size in sizes.items():
+        if layer.is_bulk and offloaded + size <= allowed:
+            layer.storage.is_offloaded = True
+            offloaded += size
+    check_weights_fit(offloaded, torch.device("cpu"))
+    check_weights_fit(sum(sizes.values()) - offloaded, device)
 
 
 def check_weights_fit(weight_bytes: int, device: torch.device) -> None:

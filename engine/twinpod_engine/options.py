@@ -12,7 +12,7 @@ Launcher = Literal["auto", "mp", "external_launcher", "ray"]
 # Paths and memory can differ from machine to machine.
 _OF_A_MACHINE = {
     *("weights_file", "encryption_keyfile", "plugin"),
-    *("gpu_memory_utilization", "cpu_kv_cache_gb"),
+    *("gpu_memory_utilization", "cpu_kv_cache_gb", "cpu_offload_gb"),
 }
 
 
@@ -23,6 +23,12 @@ class EngineOptions:
     device: Device = "auto"
     # "auto" is the checkpoint's on a GPU, and float32 on a CPU.
     dtype: DType = "auto"
+    # Rounds the blocks' weights at load. A quantized checkpoint needs no flag.
+    quantization: Literal["fp8", "int8", "int4"] | None = None
+    # "auto" is the model's dtype. The other two are one format.
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
+    # The weights that each rank leaves in the host's memory, in GiB.
+    cpu_offload_gb: float = 0
     load_format: LoadFormat = "auto"
     # One of the model's files, by name or pattern; or an s3:// URL of a tensorizer file.
     weights_file: str | None = None

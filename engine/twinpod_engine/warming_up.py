@@ -86,7 +86,7 @@ def _size_cache(
 ) -> tuple[PagePool, int]:
     """Give the pages, and the context length that they allow."""
     wanted = model.setup.context_length
-    token_bytes = sum(2 * s.kv_heads * s.head_size * s.element_size for s in model.cache_shapes)
+    token_bytes = model.cache_bytes
     if token_bytes == 0:  # an encoder's pages hold nothing, so it never lacks them
         return PagePool(policy.row_count * (wanted // page_size + 2), page_size), wanted
 

@@ -1,7 +1,7 @@
 """Attention over packed requests, in PyTorch. It reads a Batch's tokens, and ignores its work."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from twinpod_kernels.batch import Batch
+from twinpod_kernels.cache import UNSCALED, CacheScales
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Reach:
     # score, before the scaling.
     alibi_heads: int = 0
     first_head: int = 0  # where this rank's heads begin among those
+    cache_scales: CacheScales = field(default=UNSCALED, compare=False)  # They change no mask.
 
 
 def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, reach: Reach) -> Tensor:
@@ -30,10 +32,10 @@ def attend_to_cache(queries: Tensor, cache: Tensor, batch: Batch, reach: Reach) 
     """
     blocks = _blocks(batch, reach, cache.shape, queries.dtype, queries.shape[1])
     if len(blocks) == 1:
-        return blocks[0].attend(queries, cache)
+        return blocks[0].attend(queries, cache, reach.cache_scales)
     out = queries.new_empty(queries.shape)
     for block in blocks:
-        out[block.tokens] = block.attend(queries[block.tokens], cache)
+        out[block.tokens] = block.attend(queries[block.tokens], cache, reach.cache_scales)
     return out
 
 
@@ -58,11 +60,13 @@ class _Block:
     lines: Tensor  # [2 * requests * kv_heads * keys] in the cache, seen as [lines, head_size]
     mask: Tensor  # [requests, 1 or heads, queries, keys] added to the scores
 
-    def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, scales: CacheScales) -> Tensor:
         requests, masks, count, length = self.mask.shape
         _, kv_heads, _, head_size = cache.shape
         gathered = cache.view(-1, head_size).index_select(0, self.lines)
-        keys, values = gathered.view(2, requests, kv_heads, length, head_size).unbind()
+        keys, values = scales.decode(
+            gathered.view(2, requests, kv_heads, length, -1), queries.dtype
+        )
         if count == masks == 1:  # Heads that share keys pass for queries, and read them once.
             grouped = queries.view(requests, kv_heads, -1, head_size)
             out = F.scaled_dot_product_attention(grouped, keys, values, self.mask)

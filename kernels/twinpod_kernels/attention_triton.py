@@ -12,6 +12,7 @@ from twinpod_kernels.attention import Reach
 from twinpod_kernels.attention_pipelines import Pipeline, split_pipeline, tile_pipeline
 from twinpod_kernels.attention_work import HeadShape
 from twinpod_kernels.batch import Batch
+from twinpod_kernels.cache import FP8_CACHE
 from twinpod_kernels.launch_triton import (
     arrival_counters,
     arrives_last,
@@ -45,6 +46,7 @@ class Operands(NamedTuple):
     positions: tl.tensor
     page_table: tl.tensor
     kv_head_stride: tl.tensor
+    scales: "tl.tuple | None"  # of keys and of values, for a cache in FP8
     HEADS: tl.constexpr
     GROUP: tl.constexpr
     QUERY_STRIDE: tl.constexpr  # between tokens
@@ -75,6 +77,7 @@ def _attend(
     operands = Operands(
         *(queries, keys, values, out, partials, batch.rows, batch.positions, batch.page_table),
         keys.stride(0),
+        tuple(reach.cache_scales) if keys.dtype == FP8_CACHE else None,
         *map(tl.constexpr, (heads, shape.group, *strides, width)),
     )
 
@@ -232,7 +235,10 @@ def _load_queries(
 ) -> tl.tensor:
     dims = tl.arange(0, operands.WIDTH)[None, :]
     starts = tokens.to(tl.int64) * operands.QUERY_STRIDE + heads * layout.HEAD_SIZE
-    return tl.load(operands.queries + starts[:, None] + dims, dims < layout.HEAD_SIZE, 0.0)
+    queries = tl.load(operands.queries + starts[:, None] + dims, dims < layout.HEAD_SIZE, 0.0)
+    if operands.scales is not None:
+        queries = (queries.to(tl.float32) * operands.scales[0]).to(queries.dtype)
+    return queries
 
 
 @triton.jit
@@ -245,6 +251,8 @@ def _store_result(
     state: tl.tuple,
 ) -> None:
     weighted, _, total = state
+    if operands.scales is not None:
+        total /= operands.scales[1]
     dims = tl.arange(0, operands.WIDTH)[None, :]
     starts = (tokens.to(tl.int64) * operands.HEADS + heads) * layout.HEAD_SIZE
     inside = live[:, None] & (dims < layout.HEAD_SIZE)

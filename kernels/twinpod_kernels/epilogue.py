@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from twinpod_kernels.batch import Batch
+from twinpod_kernels.cache import UNSCALED, CacheScales
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class RopeAndCache:
     table: Tensor  # [positions, head_size] float32: the cosines, then the sines
     cache: Tensor  # [2, kv_heads, slots, head_size]: the keys, then the values
     batch: Batch
+    scales: CacheScales = UNSCALED
 
     def __call__(self, product: Tensor) -> Tensor:
         tokens, width = product.shape
@@ -50,7 +52,8 @@ class RopeAndCache:
         rotated = torch.addcmul(product * cos, product.gather(1, partners), sin).type_as(product)
         heads = rotated.view(tokens, -1, head_size)
         queries, keys_and_values = heads.tensor_split((-2 * kv_heads,), 1)
-        self.cache.view(-1, head_size).index_put_((lines,), keys_and_values)
+        held = self.scales.encode(keys_and_values, self.cache.dtype)
+        self.cache.view(-1, head_size).index_put_((lines,), held)
         return queries
 
 

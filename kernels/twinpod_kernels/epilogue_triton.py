@@ -12,8 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinpod_kernels.cache import FP8_CACHE
 from twinpod_kernels.epilogue import Epilogue, Gate, Residual, RopeAndCache
 from twinpod_kernels.launch_triton import await_inputs, launch
+from twinpod_kernels.quantized_triton import to_fp8
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class RopeTarget(NamedTuple):
     slots: tl.tensor
     slot_count: tl.tensor
     kv_heads: tl.constexpr
+    factors: "tl.tuple | None"  # what keys and values are multiplied by, for a cache in FP8
 
 
 def sink_for(epilogue: Epilogue | None, like: Tensor, width: int) -> Sink:
@@ -48,11 +51,12 @@ def sink_for(epilogue: Epilogue | None, like: Tensor, width: int) -> Sink:
         case Gate():
             out = like.new_empty(tokens, half)
             return Sink(store_gated, out, half, out)
-        case RopeAndCache(table, cache, batch):
+        case RopeAndCache(table, cache, batch, scales):
             _, kv_heads, slot_count, head_size = cache.shape
             out = like.new_empty(tokens, width // head_size - 2 * kv_heads, head_size)
             sizes = slot_count, tl.constexpr(kv_heads)
-            target = RopeTarget(out, cache, table, batch.positions, batch.slots, *sizes)
+            factors = (1 / scales.key, 1 / scales.value) if cache.dtype == FP8_CACHE else None
+            target = RopeTarget(out, cache, table, batch.positions, batch.slots, *sizes, factors)
             return Sink(_store_rotated, target, head_size // 2, out)
 
 
@@ -176,5 +180,8 @@ def _store_rotated(
     heads = (columns // HEAD_SIZE - QUERY_WIDTH // HEAD_SIZE).to(tl.int64)
     slots = heads * target.slot_count + tl.load(target.slots + tokens, live, 0)
     cache = target.cache + slots * HEAD_SIZE + within_head
+    if target.factors is not None:
+        factor = tl.where(is_value, target.factors[1], target.factors[0])
+        new_left, new_right = to_fp8(new_left * factor), to_fp8(new_right * factor)
     tl.store(cache, new_left, to_cache)
     tl.store(cache + SPAN, new_right, to_cache)

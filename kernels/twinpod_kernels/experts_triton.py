@@ -17,6 +17,7 @@ from twinpod_kernels.experts import Experts
 from twinpod_kernels.launch_triton import await_inputs, current_gpu, launch
 from twinpod_kernels.linear import Weights
 from twinpod_kernels.product_tiles import choose_expert_tile
+from twinpod_kernels.quantized_triton import Stored, decode, rescale, stored
 
 LOWEST_LOGIT = tl.constexpr(-1e30)
 
@@ -40,7 +41,7 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts, stream: Tensor) -> 
         launch(
             _multiply,
             (most_tiles * triton.cdiv(outputs, tile.outputs),),
-            *(rows, matrices, counts, lists, sink.target, sink.store, sink.span),
+            *(rows, stored(matrices), counts, lists, sink.target, sink.store, sink.span),
             *(visits // len(rows), expert_count, len(counts), outputs, inputs),
             *(tile.tokens, tile.outputs, tile.inputs),
             num_warps=tile.warps,
@@ -95,7 +96,7 @@ def _route(
 @triton.jit
 def _multiply(
     x: tl.tensor,
-    matrices: tl.tensor,
+    matrices: Stored,
     counts: tl.tensor,
     lists: tl.tensor,
     target: tl.tensor,
@@ -131,15 +132,20 @@ def _multiply(
     outputs = tl.minimum(left_column(lanes // 2, SPAN) + lanes % 2 * SPAN, OUTPUTS - 1)
     inputs = tl.arange(0, BLOCK_INPUTS)
     vectors = x + visits // VISITS_PER_ROW * INPUTS + inputs[None, :]
-    weights = (
-        matrices + (expert.to(tl.int64) * OUTPUTS + outputs[None, :]) * INPUTS + inputs[:, None]
-    )
+    STRIDE: tl.constexpr = INPUTS // matrices.PACKING
+    rows = expert.to(tl.int64) * OUTPUTS + outputs
+    offsets = tl.arange(0, BLOCK_INPUTS // matrices.PACKING)
+    cells = matrices.cells + rows[None, :] * STRIDE + offsets[:, None]
+    EVEN: tl.constexpr = INPUTS % BLOCK_INPUTS == 0
     total = tl.zeros((BLOCK_VISITS, BLOCK_OUTPUTS), tl.float32)
     for start in range(0, INPUTS, BLOCK_INPUTS):
-        inside = (start + inputs < INPUTS) | (INPUTS % BLOCK_INPUTS == 0)
-        values = tl.load(vectors + start, inside[None, :], 0.0)
-        tile = tl.load(weights + start, inside[:, None], 0.0)
+        first = start // matrices.PACKING
+        values = tl.load(vectors + start, ((start + inputs < INPUTS) | EVEN)[None, :], 0.0)
+        tile = tl.load(cells + first, ((first + offsets < STRIDE) | EVEN)[:, None], 0)
+        if matrices.scales is not None:
+            tile = tl.trans(decode(matrices, tl.trans(tile), rows[:, None], start).to(values.dtype))
         total = tl.dot(values, tile, total, input_precision="ieee")
+    total = rescale(matrices, total, rows[None, :])
 
     PAIRS: tl.constexpr = BLOCK_OUTPUTS // 2
     left, right = tl.split(tl.reshape(total, (BLOCK_VISITS, PAIRS, 2)))

@@ -25,6 +25,8 @@ class Kernels:
     sample: Callable[[Tensor, Tensor, Tensor], Tensor]
     # Inside this context, calls compile what they need, all at once, and may return garbage.
     compiling: Callable[[], AbstractContextManager[object]]
+    # Whether products read quantized weights as they are. PyTorch's would widen them every time.
+    reads_codes: bool = False
 
 
 def pytorch_kernels() -> Kernels:
@@ -64,4 +66,5 @@ def triton_kernels() -> Kernels:
         mix_experts=experts_triton.mix_experts,
         sample=sampling_triton.sample,
         compiling=launch_triton.compiling,
+        reads_codes=True,
     )

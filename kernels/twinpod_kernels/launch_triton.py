@@ -22,6 +22,7 @@ class Gpu:
     multiprocessors: int
     shared_bytes: int  # the most that one program may have
     chains_launches: bool  # programmatic dependent launch, from Hopper on
+    fast_fp8: bool = False  # products in FP8 with a scale for each row, on Hopper
 
     @property
     def roomy(self) -> bool:
@@ -39,6 +40,7 @@ def current_gpu() -> Gpu:
         multiprocessors=properties["multiprocessor_count"],
         shared_bytes=properties["max_shared_mem"],
         chains_launches=driver.get_current_target().arch >= 90,
+        fast_fp8=driver.get_current_target().arch == 90,
     )
 
 

@@ -8,6 +8,7 @@ from triton import cdiv, next_power_of_2
 from twinpod_kernels.launch_triton import Gpu
 
 MOST_TOKENS = 64  # past this, cuBLAS is faster
+_MOST_TOKENS_BEFORE_WIDENING = 256
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,6 +41,19 @@ def choose_tile(tokens: int, outputs: int, inputs: int, element_size: int, gpu: 
         prefetch=256 if splits == 1 else 512,
     )
     return _fitted(tile, element_size, gpu)
+
+
+@cache
+def choose_quantized_tile(
+    tokens: int, outputs: int, inputs: int, element_size: int, gpu: Gpu, must_widen: bool
+) -> Tile | None:
+    """Widening a matrix for cuBLAS moves twice its wide size, so the fused product goes further."""
+    if must_widen and tokens <= _MOST_TOKENS_BEFORE_WIDENING:
+        tokens = min(tokens, MOST_TOKENS)
+    tile = choose_tile(tokens, outputs, inputs, element_size, gpu)
+    if tile and tokens == 1 and inputs >= 4096:  # Twice the rows keep as many bytes in flight.
+        return replace(tile, outputs=2 * tile.outputs)
+    return tile
 
 
 def _vector_tile(outputs: int, inputs: int) -> Tile:

@@ -20,6 +20,7 @@ from twinpod_kernels.launch_triton import (
 from twinpod_kernels.linear import Weights
 from twinpod_kernels.norm import Norm
 from twinpod_kernels.product_tiles import Tile
+from twinpod_kernels.quantized_triton import Stored, decode, rescale, stored
 
 
 def fused_product(
@@ -36,7 +37,7 @@ def fused_product(
         grid,
         x,
         len(x),
-        weights.matrix,
+        stored(weights.matrix),
         weights.bias,
         None if norm is None else (norm.weight, norm.epsilon),
         partials,
@@ -61,7 +62,7 @@ def fused_product(
 def _fused_product(
     x: tl.tensor,
     token_count: tl.tensor,
-    matrix: tl.tensor,
+    matrix: Stored,
     bias: "tl.tensor | None",
     norm: "tl.tuple | None",
     partials: "tl.tensor | None",
@@ -87,14 +88,14 @@ def _fused_product(
     block = tile // runs
     lanes = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)  # left, right, left, right...
     outputs = tl.minimum(left_column(lanes // 2, SPAN) + lanes % 2 * SPAN, OUTPUTS - 1)
-    rows = matrix + outputs[:, None].to(tl.int64) * INPUTS
+    rows = outputs[:, None].to(tl.int64)
     tokens = tile % runs * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
 
     if BLOCK_TOKENS == 1:
-        total = _times_vector(rows, x, norm, INPUTS, BLOCK_INPUTS, PREFETCH)
+        total = _times_vector(matrix, rows, x, norm, INPUTS, BLOCK_INPUTS, PREFETCH)
     else:
         vectors = x + tl.minimum(tokens, token_count - 1)[None, :] * INPUTS
-        total = _times_matrix(rows, vectors, split, INPUTS, BLOCK_INPUTS, SPLITS, PREFETCH)
+        total = _times_matrix(matrix, rows, vectors, split, INPUTS, BLOCK_INPUTS, SPLITS, PREFETCH)
 
     if partials is not None:
         SIZE: tl.constexpr = BLOCK_OUTPUTS * BLOCK_TOKENS
@@ -107,6 +108,7 @@ def _fused_product(
         for other in tl.static_range(1, SPLITS):
             total += tl.load(shares + other * SIZE, cache_modifier=".cg")
 
+    total = rescale(matrix, total, rows)
     if bias is not None:
         total += tl.load(bias + outputs)[:, None]
     PAIRS: tl.constexpr = BLOCK_OUTPUTS // 2
@@ -118,6 +120,7 @@ def _fused_product(
 
 @triton.jit
 def _times_vector(
+    matrix: Stored,
     rows: tl.tensor,
     x: tl.tensor,
     norm: "tl.tuple | None",
@@ -126,24 +129,27 @@ def _times_vector(
     PREFETCH: tl.constexpr,
 ) -> tl.tensor:
     """Give [outputs, 1], without tensor cores. Each weight tile is asked for a turn ahead."""
-    inputs = tl.arange(0, BLOCK)[None, :]
-    ahead = tl.load(rows + inputs, inputs < INPUTS, 0.0, eviction_policy="evict_first")
+    STRIDE: tl.constexpr = INPUTS // matrix.PACKING
+    CELLS: tl.constexpr = BLOCK // matrix.PACKING
+    inputs, places = tl.arange(0, BLOCK)[None, :], tl.arange(0, CELLS)[None, :]
+    cells = matrix.cells + rows * STRIDE
+    ahead = tl.load(cells + places, places < STRIDE, 0, eviction_policy="evict_first")
     if PREFETCH > 0 and BLOCK < INPUTS:
-        prefetch(rows + tl.minimum(BLOCK + tl.arange(0, PREFETCH // 64) * 64, INPUTS - 1)[None, :])
-    total = tl.zeros(ahead.shape, tl.float32)
+        prefetch(cells + tl.minimum(CELLS + tl.arange(0, PREFETCH // 64) * 64, STRIDE - 1)[None, :])
+    total = tl.zeros((rows.shape[0], BLOCK), tl.float32)
     squares = tl.zeros(inputs.shape, tl.float32)
 
     await_inputs()
     for start in tl.static_range(0, INPUTS, BLOCK):
-        weights, here = ahead, start + inputs
+        tile, here = ahead, start + inputs
         if start + BLOCK < INPUTS:
-            after = here + BLOCK
-            ahead = tl.load(rows + after, after < INPUTS, 0.0, eviction_policy="evict_first")
+            after = start // matrix.PACKING + places + CELLS
+            ahead = tl.load(cells + after, after < STRIDE, 0, eviction_policy="evict_first")
         values = tl.load(x + here, here < INPUTS, 0.0).to(tl.float32)
         if norm is not None:
             squares += values * values
             values *= tl.load(norm[0] + here, here < INPUTS, 0.0)
-        total += weights * values
+        total += decode(matrix, tile, rows, start) * values
 
     total = tl.sum(total, 1, keep_dims=True)
     if norm is not None:
@@ -153,6 +159,7 @@ def _times_vector(
 
 @triton.jit
 def _times_matrix(
+    matrix: Stored,
     rows: tl.tensor,
     vectors: tl.tensor,
     split: tl.tensor,
@@ -164,16 +171,20 @@ def _times_matrix(
     """Give [outputs, tokens]. The weights are the left operand, the one that must be tall."""
     SHARE: tl.constexpr = triton.cdiv(INPUTS, SPLITS * BLOCK) * BLOCK
     EVEN: tl.constexpr = SHARE * SPLITS == INPUTS
+    STRIDE: tl.constexpr = INPUTS // matrix.PACKING
+    cells = matrix.cells + rows * STRIDE
     if PREFETCH > 0:
-        lines = split * SHARE + tl.arange(0, PREFETCH // 64) * 64
-        prefetch(rows + tl.minimum(lines, INPUTS - 1)[None, :])
+        lines = split * (SHARE // matrix.PACKING) + tl.arange(0, PREFETCH // 64) * 64
+        prefetch(cells + tl.minimum(lines, STRIDE - 1)[None, :])
     total = tl.zeros((rows.shape[0], vectors.shape[1]), tl.float32)
 
     await_inputs()
     for start in range(0, SHARE, BLOCK):
-        inputs = split * SHARE + start + tl.arange(0, BLOCK)
-        inside = (inputs < INPUTS) | EVEN
-        weights = tl.load(rows + inputs[None, :], inside[None, :], 0.0)
-        values = tl.load(vectors + inputs[:, None], inside[:, None], 0.0)
+        first = split * SHARE + start
+        inputs = first + tl.arange(0, BLOCK)
+        places = first // matrix.PACKING + tl.arange(0, BLOCK // matrix.PACKING)
+        tile = tl.load(cells + places[None, :], ((places < STRIDE) | EVEN)[None, :], 0)
+        values = tl.load(vectors + inputs[:, None], ((inputs < INPUTS) | EVEN)[:, None], 0.0)
+        weights = decode(matrix, tile, rows, first).to(values.dtype)
         total = tl.dot(weights, values, total, input_precision="ieee")
     return total

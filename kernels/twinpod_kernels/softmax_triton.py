@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from twinpod_kernels.quantized_triton import from_fp8
+
 # The peak before any key. It is finite, so that a block of masked keys gives no NaN.
 NO_PEAK = tl.constexpr(-1e30)
 
@@ -77,8 +79,10 @@ def attend_range(
         positions = block + lanes
         offsets = coming[:, None].to(tl.int64) * layout.STRIDE + dims
         coming = find_slots(source, positions + layout.BLOCK, end, layout)
-        keys = tl.load(source.key_head + offsets, dims < layout.HEAD_SIZE, 0.0)
-        values = tl.load(source.value_head + offsets, dims < layout.HEAD_SIZE, 0.0)
+        keys = tl.load(source.key_head + offsets, dims < layout.HEAD_SIZE, 0)
+        values = tl.load(source.value_head + offsets, dims < layout.HEAD_SIZE, 0)
+        if keys.dtype == tl.uint8:  # The caller scales the queries and the result.
+            keys, values = from_fp8(keys).to(queries.dtype), from_fp8(values).to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if layout.ALIBI_HEADS:

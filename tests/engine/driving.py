@@ -6,6 +6,9 @@ from functools import partial
 from itertools import count
 from unittest.mock import patch
 
+import pytest
+
+from twinpod_engine.errors import StartError
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.report import Ending
 from twinpod_engine.scheduling.scheduler import Scheduler
@@ -20,6 +23,12 @@ _ids = count(1)
 def start_on_cpu(folder, kernels=None, intake=None, **options):
     options = {"device": "cpu", "cpu_kv_cache_gb": 0.05} | options
     return start_engine(folder, EngineOptions(**options), kernels, intake)
+
+
+def assert_refused(folder, saying, **options):
+    with pytest.raises(StartError, match=saying) as caught:
+        start_on_cpu(folder, **options)
+    assert "\n" not in str(caught.value)
 
 
 def spy(owner, name):

@@ -21,6 +21,7 @@ from tests.engine.reference import assert_greedy, assert_logprobs, assert_vector
 from tests.engine.seeing import Prompter
 from tests.engine.team import Team
 from tests.pictures import noise
+from tests.quantized_models import SIZES, save_compressed
 from tests.tiny_adapters import save_adapter
 from tests.tiny_models import OTHER_DECODERS, save_tiny_model
 from tests.tiny_vision_models import save_vision_model
@@ -93,6 +94,12 @@ def cancel_the_first_midway(submissions, engine):
     engine.cancel(submissions[0].id)
     drain(engine, replies)
     return list(replies.values())
+
+
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "fp8 in ragged blocks"])
+def test_a_quantized_checkpoint_is_divided_inside_its_groups(team, tmp_path, scheme):
+    reference = save_compressed(tmp_path, save_tiny_model(tmp_path, **SIZES), scheme)
+    assert_logprobs(reference, *team.run(tmp_path, serving(generation([5, 6, 7], 3, **SCORED))))
 
 
 def test_a_cancel_leaves_the_others_whole(team, mistral):

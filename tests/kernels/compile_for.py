@@ -14,12 +14,15 @@ from tests.kernels.batches import make_batch
 from tests.kernels.conftest import Bench
 from twinpod_kernels.attention import Reach
 from twinpod_kernels.attention_work import HeadShape
+from twinpod_kernels.cache import CacheScales
 from twinpod_kernels.epilogue import Gate, Residual, RopeAndCache
 from twinpod_kernels.experts import Experts
 from twinpod_kernels.kernel_set import triton_kernels
 from twinpod_kernels.linear import Weights
 from twinpod_kernels.lora import LowRank
 from twinpod_kernels.norm import Norm
+from twinpod_kernels.quantized import BITS, Quantized
+from twinpod_kernels.quantized_triton import quantize_tokens
 
 
 def pretend(architecture, shared_bytes):
@@ -57,7 +60,29 @@ def launch_everything(kernels, dtype):
     experts = Experts(Weights(empty(2 * 28672, 4096)), Weights(empty(2 * 4096, 14336)), per_token=1)
     for tokens in (1, 32, 64, 300):
         kernels.mix_experts(empty(tokens, 4096), empty(tokens, 2), experts, empty(tokens, 4096))
+    launch_quantized(kernels, bench, empty)
     kernels.sample(empty(1, 131072), bench.ints([[0] * 6]), bench.ints([0]))
+
+
+def launch_quantized(kernels, bench, empty):
+    def matrix(outputs, inputs, scheme, group):
+        codes = torch.empty(outputs, inputs * BITS[scheme] // 8, dtype=torch.uint8)
+        scales = torch.empty(outputs, inputs // group)
+        zeros = scales.byte() if scheme == "int4" else None
+        return Weights(Quantized(scheme, codes, scales, zeros, group))
+
+    shape, scales = HeadShape(32, 8, 128, bench.dtype.itemsize), CacheScales(0.5, 2.0)
+    for tokens in (1, 32, 300):
+        batch, slot_count = make_batch(bench, shape, [(1, 600), (40, 40)], 1, padding=tokens)
+        x, cache = empty(tokens, 4096), torch.empty(2, 8, slot_count, 128, dtype=torch.uint8)
+        kernels.attend_to_cache(empty(41, 32, 128), cache, batch, Reach(cache_scales=scales))
+        rope = RopeAndCache(torch.empty(600, 128), cache, batch, scales)
+        for form in (("fp8", 4096), ("fp8", 128), ("int8", 4096), ("int4", 128)):
+            outputs, epilogue = (6144, rope) if tokens <= 64 else (8, None)
+            kernels.linear(x, matrix(outputs, 4096, *form), None, epilogue)
+            experts = Experts(matrix(2 * 8192, 4096, *form), matrix(2 * 4096, 4096, *form), 1)
+            kernels.mix_experts(x, empty(tokens, 2), experts, empty(tokens, 4096))
+    quantize_tokens(empty(300, 14336))
 
 
 if __name__ == "__main__":

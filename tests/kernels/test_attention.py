@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,12 +7,21 @@ import torch
 from tests.kernels.batches import PAGE, make_batch
 from twinpod_kernels.attention import Reach, attend_both_ways, attend_to_cache
 from twinpod_kernels.attention_work import HeadShape, divide_attention
+from twinpod_kernels.cache import CacheScales
+from twinpod_kernels.quantized import FP8
 
 
 @pytest.fixture
 def check(bench, triton_kernels):
     def check(
-        requests, decode_count=0, shared=(), heads=(4, 2, 32), window=None, padding=2, alibi=False
+        requests,
+        decode_count=0,
+        shared=(),
+        heads=(4, 2, 32),
+        window=None,
+        padding=2,
+        alibi=False,
+        scales=None,
     ):
         shape = HeadShape(*heads, bench.dtype.itemsize)
         batch, slot_count = make_batch(bench, shape, requests, decode_count, shared, padding)
@@ -20,7 +30,13 @@ def check(bench, triton_kernels):
         queries = bench.random(len(batch.rows), shape.heads, shape.head_size, scale=2)
 
         reach = Reach(window, alibi_heads=2 * shape.heads * alibi, first_head=shape.heads)
-        expected = attend_to_cache(queries.float(), cache.float(), batch, reach)
+        exact = cache.float()
+        if scales:
+            cache, reach = cache.to(FP8).view(torch.uint8), replace(reach, cache_scales=scales)
+            exact = cache.view(FP8).float() * exact.new_tensor(scales).view(2, 1, 1, 1)
+        expected = attend_to_cache(queries.float(), exact, batch, reach)
+        if scales:
+            bench.assert_close(attend_to_cache(queries, cache, batch, reach), expected)
         for _ in range(2):  # the first run must leave the counters at zero
             got = triton_kernels.attend_to_cache(queries, cache, batch, reach)
             bench.assert_close(got, expected)
@@ -60,6 +76,11 @@ def test_several_groups_read_their_shared_prefixes_once(check, window):
 
 def test_alibi_favours_near_keys_in_tiles_splits_and_shared_prefixes(check):
     check([(1, 330), (1, 700), (40, 90)], 2, [(0, 2, 320)], heads=(6, 3, 16), alibi=True)
+
+
+def test_a_cache_in_fp8_is_read_with_its_scales(check):
+    requests = [(1, 330), (1, 700), (40, 90)]
+    check(requests, 2, [(0, 2, 320)], heads=(2, 1, 80), scales=CacheScales(0.7, 3.0))
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ def test_every_kernel_fits_the_card_and_only_hopper_chains_launches(card, dtype)
         b"_fused_product",
         b"_multiply",
         b"_expand",
+        b"_widen",
     }
     assert [name for name, used, _ in kernels if int(used) > shared_bytes] == []
     assert {int(chained) for _, _, chained in kernels} == {architecture >= 90}

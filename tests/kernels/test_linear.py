@@ -5,9 +5,11 @@ import torch
 
 from tests.kernels.batches import make_batch
 from twinpod_kernels.attention_work import HeadShape
+from twinpod_kernels.cache import CacheScales
 from twinpod_kernels.epilogue import Gate, Residual, RopeAndCache
 from twinpod_kernels.linear import Weights, linear
 from twinpod_kernels.norm import Norm
+from twinpod_kernels.quantized import FP8
 
 # One token, the fused product with and without padding, and cuBLAS.
 TOKEN_COUNTS = [1, 5, 32, 300]
@@ -63,6 +65,23 @@ def test_rope_rotates_and_writes_only_the_batchs_slots(bench, check, tokens, hea
     check(tokens, 128, 8 * head_size, epilogues, normed=True)
 
     bench.assert_close(cache.movedim(2, 0), exact.movedim(2, 0))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_a_cache_in_fp8_gets_keys_and_values_over_their_scales(bench, check, tokens):
+    shape, scales = HeadShape(2, 1, 16, bench.dtype.itemsize), CacheScales(0.5, 0.004)
+    batch, slot_count = make_batch(bench, shape, [(tokens, tokens)])
+    table = torch.rand(tokens, 16, device=bench.device)
+    exact = torch.zeros(2, 1, slot_count, 16, device=bench.device)
+    cache = exact.byte()
+    epilogues = RopeAndCache(table, cache, batch, scales), RopeAndCache(table, exact, batch)
+
+    check(tokens, 128, 4 * 16, epilogues)
+
+    # FP8 has three bits of mantissa. Values past 448 times their scale must saturate.
+    expected = (exact / exact.new_tensor(scales).view(2, 1, 1, 1)).clamp(-448, 448)
+    errors = (cache.view(FP8).float() - expected).norm(dim=3)
+    assert (errors <= 2**-4 * expected.norm(dim=3)).all()
 
 
 @pytest.mark.parametrize("seed", range(4))

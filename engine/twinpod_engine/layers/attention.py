@@ -57,9 +57,14 @@ class CausalAttention(nn.Module):
         self.qkv.keep_outputs(share.queries, share.keys, share.keys)
         return share.queries
 
+    def scale_cache(self, halves: Sequence[str], scale: float) -> None:
+        """It counts only for a cache in FP8."""
+        scales = self.reach.cache_scales._replace(**dict.fromkeys(halves, scale))
+        self.reach = replace(self.reach, cache_scales=scales)
+
     def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, cache: Tensor) -> Tensor:
         table, places = batch.own_rope or (self.rope, batch)
-        rope = RopeAndCache(table, cache, places)
+        rope = RopeAndCache(table, cache, places, self.reach.cache_scales)
         if self.before_rope is None:
             queries = self.qkv(x, batch, norm=norm, then=rope)
         else:

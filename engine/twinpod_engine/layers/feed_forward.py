@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from twinpod_engine.layers.linear import Linear, Projection
-from twinpod_engine.layers.matrix import Matrix
+from twinpod_engine.layers.matrix import Bulk, Matrix
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_kernels.batch import Batch
@@ -51,8 +51,8 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.kernels, width = setup.kernels, setup.config.hidden_size
         self.router = Linear(setup, width, count)
-        self.experts_up = Matrix(setup, width, *[inner, inner] * count)
-        self.experts_down = Matrix(setup, inner, *[width] * count)
+        self.experts_up = Bulk(setup, width, *[inner, inner] * count)
+        self.experts_down = Bulk(setup, inner, *[width] * count)
         _divide(self.experts_up, self.experts_down)
         self.per_token, self.renormalizes, self.shared = per_token, renormalizes, shared
 

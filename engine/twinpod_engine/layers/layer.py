@@ -1,9 +1,12 @@
 """How a layer tells the loader where a checkpoint's tensors go."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from twinpod_kernels.quantized import Quantized, widen
 
 
 class Place(NamedTuple):
@@ -16,8 +19,12 @@ class Layer(nn.Module):
         """For each kind of tensor, a place for that of each of the checkpoint's `count` layers."""
         for kind, parameter in self.named_parameters(recurse=False):
             parts = self.parts(parameter) if count > 1 else [parameter]
-            yield kind, [Place(part.shape, part.copy_) for part in parts]
+            yield kind, [Place(part.shape, partial(_fill, part)) for part in parts]
 
     def parts(self, parameter: Tensor) -> Sequence[Tensor]:
         """Give a view of one of this layer's parameters for each tensor that it is stacked from."""
         return (parameter,)
+
+
+def _fill(part: Tensor, tensor: Tensor | Quantized) -> None:
+    part.copy_(widen(tensor, part.dtype))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from twinpod_engine.layers.matrix import Matrix
+from twinpod_engine.layers.matrix import Bulk, Matrix
 from twinpod_engine.layers.norm import RMSNorm
 from twinpod_kernels.batch import Batch
 from twinpod_kernels.epilogue import Epilogue, Residual
@@ -17,7 +17,7 @@ class Linear(Matrix):
         return self.kernels.linear(x, self.operands, None if norm is None else norm.operands, then)
 
 
-class Projection(Matrix):
+class Projection(Bulk):
     """A linear layer of a block. LoRA can adapt it, and ranks can add it up: both go unfused."""
 
     update: LowRank | None = None

@@ -1,16 +1,17 @@
 """What a linear layer holds: which share of which weights, and where."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from twinpod_engine.layers.layer import Layer, Place
 from twinpod_engine.layers.setup import ModelSetup
+from twinpod_engine.layers.storage import Held, Storage
 from twinpod_kernels.linear import Weights
+from twinpod_kernels.quantized import Scheme
 
 
 class Source(NamedTuple):
@@ -26,8 +27,8 @@ class Matrix(Layer):
     It takes memory only as it is loaded. Until then, the layer that owns it may divide it.
     """
 
-    weight: Tensor
-    operands: Weights
+    is_bulk: ClassVar[bool] = False
+    _weights: Weights
 
     def __init__(self, setup: ModelSetup, inputs: int, *outputs: int, bias: bool = False) -> None:
         super().__init__()
@@ -35,8 +36,7 @@ class Matrix(Layer):
         self.inputs, self.outputs, self.has_bias = inputs, outputs, bias
         self.columns, self.rows = range(inputs), [range(size) for size in outputs]
         self.is_partial = False  # whether the ranks' products must be added up
-        self.bias: Tensor | None = None
-        self._is_allocated = False
+        self.storage = Storage(setup, may_quantize=self.is_bulk)
 
     def keep_outputs(self, *rows: range) -> None:
         """Hold only these rows of each part. Those past a part's end are zeros."""
@@ -55,12 +55,31 @@ class Matrix(Layer):
         return self.shape != (sum(self.outputs), self.inputs)
 
     @property
-    def byte_count(self) -> int:
-        return self.shape[0] * self.shape[1] * self.setup.dtype.itemsize
+    def operands(self) -> Weights:
+        """Offloaded weights cross to the device for every product."""
+        if not self.storage.is_offloaded:
+            return self._weights
+        return Weights(self._weights.matrix.to(self.setup.device, non_blocking=True), self.bias)
+
+    @property
+    def weight(self) -> Tensor:
+        """For a layer that is never quantized."""
+        assert isinstance(self._weights.matrix, Tensor)
+        return self._weights.matrix
+
+    @cached_property
+    def bias(self) -> Tensor | None:
+        return self.setup.parameter(self.shape[0]).data.zero_() if self.has_bias else None
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+        matrix = self._weights.matrix
+        held = [matrix] if isinstance(matrix, Tensor) else matrix.tensors
+        return held if self.bias is None else [*held, self.bias]
+
+    def byte_count(self, of_checkpoint: Scheme | None) -> int:
+        """About what it will take."""
+        return self.shape[0] * self.shape[1] * self.storage.bits(of_checkpoint) // 8
 
     def sources(self, count: int) -> list[Source]:
         """A checkpoint has either a matrix for each part, or one for all."""
@@ -80,24 +99,22 @@ class Matrix(Layer):
         if self.has_bias:
             yield "bias", [Place((s.outputs,), partial(self._take_bias, s)) for s in sources]
 
-    def take(self, source: Source, matrix: Tensor) -> None:
-        """Only this rank's share is read, which counts when the tensor is a mapped file."""
-        self._allocate()
+    def take(self, source: Source, matrix: Held) -> None:
         for theirs, ours in source.runs:
-            self.weight[ours].copy_(matrix[theirs, self.columns.start : self.columns.stop])
+            share = self.storage.share_of(matrix, theirs, self.columns)
+            self._weights = Weights(self.storage.write(share, ours, self.shape[0]), self.bias)
 
     def _take_bias(self, source: Source, bias: Tensor) -> None:
-        self._allocate()
         assert self.bias is not None
         if self.columns.start == 0:  # A sum over the ranks must have it once.
             for theirs, ours in source.runs:
                 self.bias[ours].copy_(bias[theirs])
 
-    def _allocate(self) -> None:
-        if not self._is_allocated:
-            self.weight = torch.zeros(self.shape, dtype=self.setup.dtype, device=self.setup.device)
-            self.bias = self.weight.new_zeros(self.shape[0]) if self.has_bias else None
-            self.operands, self._is_allocated = Weights(self.weight, self.bias), True
+
+class Bulk(Matrix):
+    """A projection or a stack of experts. Only these are ever quantized or offloaded."""
+
+    is_bulk = True
 
 
 def matrices_of(model: nn.Module) -> list[Matrix]:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from twinpod_engine.parallel.ranks import ALONE, Ranks
+from twinpod_kernels.cache import FP8_CACHE
 from twinpod_kernels.kernel_set import Kernels
+from twinpod_kernels.quantized import Scheme
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,12 @@ class ModelSetup:
     device: torch.device
     context_length: int
     ranks: Ranks = ALONE
+    quantization: Scheme | None = None  # for the matrices that the checkpoint has left wide
+    has_fp8_cache: bool = False
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8_CACHE if self.has_fp8_cache else self.dtype
 
     def parameter(self, *shape: int) -> nn.Parameter:
         """Make room for a tensor of the checkpoint."""

@@ -11,6 +11,7 @@ from twinpod_engine.errors import StartError
 from twinpod_engine.layers.matrix import matrices_of
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.loading.checkpoint import open_checkpoint
+from twinpod_engine.loading.quantization import assemble, read_forms
 from twinpod_engine.loading.settings import (
     Pooling,
     read_config,
@@ -33,6 +34,7 @@ def load_model(
         load_plugin(plugin)
     checkpoint = open_checkpoint(folder, options)
     settings = checkpoint.settings
+    forms = read_forms(settings)
     architecture = model_class(settings.get("architectures") or ())
     whole = read_config(architecture.translate(settings, lambda name: read_json(folder / name)))
     config = whole.get_text_config()
@@ -52,13 +54,19 @@ def load_model(
             options, architecture.longest_context(config), trained_length
         ),
         ranks=ranks,
+        quantization=options.quantization,
+        has_fp8_cache=options.kv_cache_dtype != "auto",
     )
     model = _build(architecture, setup)
-    memory.check_weights_fit(sum(layer.byte_count for layer in matrices_of(model)), device)
+    if options.quantization and not any(layer.is_bulk for layer in matrices_of(model)):
+        raise StartError(f"--quantization is for decoders, and not for {architecture.__name__}")
+    scheme = forms[0].scheme if forms and checkpoint.tensors else None
+    sizes = {layer: layer.byte_count(scheme) for layer in matrices_of(model)}
+    memory.place_weights(sizes, options, device)
     if checkpoint.tensors is None:
         randomize_weights(model)
     else:
-        load_weights(model, checkpoint.tensors)
+        load_weights(model, assemble(checkpoint.tensors, forms))
     return model, pooling
 
 

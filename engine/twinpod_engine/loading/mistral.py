@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from twinpod_engine.errors import StartError
+from twinpod_engine.loading.quantization import read_forms
 from twinpod_engine.loading.settings import read_json
 from twinpod_engine.loading.shards import Tensors
 
@@ -37,7 +38,7 @@ def read_params(path: Path) -> dict[str, Any]:
     try:
         text = _decoder_settings(params)
         tower = params.get("vision_encoder")
-        return _with_tower(text, tower) if tower else text
+        return (_with_tower(text, tower) if tower else text) | _quantization(params, text)
     except KeyError as error:
         raise StartError(f"{path} lacks {error.args[0]}") from None
     except (TypeError, AttributeError, ZeroDivisionError) as error:
@@ -48,9 +49,13 @@ def renamed(tensors: Tensors, settings: dict[str, Any]) -> Tensors:
     for name, tensor in tensors:
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+        if match := re.search(r"\.([qk])_proj\.weight(_scale(_inv)?)?$", name):
             half = "vision_config" if name.startswith("vision_encoder") else "text_config"
-            tensor = halves_from_pairs(tensor, settings.get(half, settings)["head_dim"])
+            sizes = settings.get(half, settings)
+            heads = sizes.get("num_key_value_heads") if match[1] == "k" else None
+            rows = (heads or sizes["num_attention_heads"]) * sizes["head_dim"]
+            if tensor.shape[:1] == (rows,):  # A scale of several rows covers whole heads.
+                tensor = halves_from_pairs(tensor, sizes["head_dim"])
         yield name, tensor
 
 
@@ -64,9 +69,6 @@ def halves_from_pairs(rows: Tensor, head_size: int) -> Tensor:
 def _decoder_settings(params: dict[str, Any]) -> dict[str, Any]:
     if not params.get("causal", True):
         raise StartError("params.json sets causal to false; only true works")
-    scheme = (params.get("quantization") or {}).get("qformat_weight", "fp8_e4m3")
-    if scheme != "fp8_e4m3":
-        raise StartError(f"quantized checkpoints ({scheme}) are not supported")
     settings = {
         "architectures": ["MistralForCausalLM"],
         "model_type": "mistral",
@@ -93,6 +95,22 @@ def _decoder_settings(params: dict[str, Any]) -> dict[str, Any]:
         settings["num_local_experts"] = experts["num_experts"]
         settings["num_experts_per_tok"] = experts["num_experts_per_tok"]
     return settings
+
+
+def _quantization(params: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
+    """Only FP8 can have its rows reordered as it is."""
+    if scheme := (params.get("quantization") or {}).get("qformat_weight"):
+        if scheme != "fp8_e4m3":
+            raise StartError(f"quantized checkpoints ({scheme}) are not supported")
+        return {"quantization_config": {"quant_method": "fp8"}}
+    for form in read_forms(params):
+        rows = form.block[0] if form.block else 1
+        if form.scheme != "fp8" or (rows > 1 and rows % text["head_dim"]):
+            raise StartError(
+                f"params.json calls for {form.scheme} with a scale for {rows} rows; "
+                "in this layout only FP8 works, in blocks of whole heads"
+            )
+    return {name: params[name] for name in ["quantization_config"] if name in params}
 
 
 def _rope_settings(params: dict[str, Any]) -> dict[str, Any]:

@@ -38,12 +38,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(settings: dict[str, Any]) -> Any:
     """Have transformers fill in the defaults, and settle the old and new spellings of rope."""
-    if scheme := settings.get("quantization_config"):
-        method = (
-            f"{scheme.get('quant_method')}{' in blocks' * bool(scheme.get('weight_block_size'))}"
-        )
-        if method != "fp8":
-            raise StartError(f"quantized checkpoints ({method}) are not supported")
     try:
         whole = AutoConfig.for_model(**copy.deepcopy(settings))
     except Exception as error:  # its validators raise many kinds

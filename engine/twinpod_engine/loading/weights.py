@@ -1,37 +1,46 @@
 """Fills a model's layers, strictly: a missing, unused or misshapen tensor stops the start."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from math import prod
+from functools import partial
+from math import inf, prod
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from twinpod_engine.errors import StartError
+from twinpod_engine.layers.attention import CausalAttention
 from twinpod_engine.layers.layer import Layer, Place
 from twinpod_engine.layers.matrix import matrices_of
 from twinpod_engine.models.model import Model
+from twinpod_kernels.quantized import Quantized, widen
 
 _DUMMY_RANGE = 1e-3
 _DIGEST_SAMPLES = 4096
-_SCALE = "_scale_inv"
 
 
-def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    missing = _places(model)
+def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor | Quantized]]) -> None:
+    missing, cache_scales = _places(model), _cache_scale_places(model)
     optional: dict[str, Tensor] = {}
     total = sum(prod(place.shape) for place in missing.values())
     with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, disable=None) as bar:
-        for full_name, tensor in _widened(tensors, model):
+        for full_name, tensor in tensors:
             name = model.layout.renamed(full_name)
             if any(fnmatchcase(name, pattern) for pattern in model.layout.ignored):
                 continue
             if name in model.layout.optional:
-                optional[name] = tensor
+                optional[name] = widen(tensor, model.setup.dtype)
                 continue
-            _checked(full_name, tensor, missing.pop(name, None)).fill(tensor)
+            if name in cache_scales:
+                cache_scales[name](_cache_scale(full_name, tensor))
+                continue
+            place = _checked(full_name, tensor, missing.pop(name, None))
+            try:
+                place.fill(tensor)
+            except StartError as error:
+                raise StartError(f"{full_name} {error}") from None
             bar.update(prod(tensor.shape))
     if missing:
         more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
@@ -40,30 +49,13 @@ def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
         model.take_optional(name, tensor)
 
 
-def _widened(tensors: Iterable[tuple[str, Tensor]], model: Model) -> Iterator[tuple[str, Tensor]]:
-    """A tensor in FP8 waits for its scale, or the scale for it."""
-    codes: dict[str, Tensor] = {}
-    scales: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        if name.endswith(_SCALE) and tensor.numel() == 1:
-            scales[name := name.removesuffix(_SCALE)] = tensor
-        elif tensor.dtype == torch.float8_e4m3fn:
-            codes[name] = tensor
-        elif not name.endswith(".activation_scale"):
-            yield name, tensor
-        if name in codes and name in scales:
-            yield name, codes.pop(name).float() * scales.pop(name).item()
-    for name in codes:
-        raise StartError(f"the checkpoint lacks {model.layout.renamed(name)}{_SCALE}")
-    for name in scales:
-        raise StartError(f"the checkpoint has a scale for {name}, which is not in FP8")
-
-
-def _checked(name: str, tensor: Tensor, place: Place | None) -> Place:
+def _checked(name: str, tensor: Tensor | Quantized, place: Place | None) -> Place:
     if place is None:
         raise StartError(f"the checkpoint has {name}, for which the model has no place")
-    if not tensor.is_floating_point():
-        raise StartError(f"{name} is of the type {tensor.dtype}, which is not supported")
+    if isinstance(tensor, Tensor) and (not tensor.is_floating_point() or tensor.itemsize == 1):
+        raise StartError(
+            f"{name} is of the type {tensor.dtype}, which config.json does not call for"
+        )
     if list(tensor.shape) != list(place.shape):
         raise StartError(
             f"{name} has the shape {list(tensor.shape)}, "
@@ -83,14 +75,15 @@ def randomize_weights(model: Model) -> None:
 
 
 def weights_digest(model: Model) -> str:
-    """Hash the settings, the dtype, and an even sample of every tensor on every rank.
+    """Hash the settings, the dtypes, and an even sample of every tensor on every rank.
 
     Hashing every byte would double the loading time. Training changes nearly every value of the
     tensors that it touches, so a sample tells fine-tunes apart.
     """
     settings = model.setup.whole_config.to_dict()
     del settings["transformers_version"]
-    digest = hashlib.sha256(f"{model.setup.dtype}{sorted(settings.items())}".encode())
+    dtypes = model.setup.dtype, model.setup.cache_dtype
+    digest = hashlib.sha256(f"{dtypes}{sorted(settings.items())}".encode())
     held = (tensor for matrix in matrices_of(model) for tensor in matrix.tensors)
     for tensor in (*model.parameters(), *held):
         sample = tensor.flatten()[:: tensor.numel() // _DIGEST_SAMPLES | 1]
@@ -108,3 +101,24 @@ def _places(model: Model) -> dict[str, Place]:
                 names = (f"{source}.{kind}".lstrip(".") for source in sources)
                 places.update(zip(names, each, strict=True))
     return places
+
+
+def _cache_scale_places(model: Model) -> dict[str, Callable[[float], None]]:
+    """A checkpoint need not have these, and has spelt them in several ways."""
+    places: dict[str, Callable[[float], None]] = {}
+    for path, layer in model.named_modules():
+        if isinstance(layer, CausalAttention):
+            owner = model.layout.names_of(f"{path}.qkv")[0].rpartition(".")[0]
+            places[f"{owner}.kv_scale"] = partial(layer.scale_cache, ("key", "value"))
+            for letter, half in (("k", "key"), ("v", "value")):
+                for name in ("{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale"):
+                    places[f"{owner}.{name.format(letter)}"] = partial(layer.scale_cache, (half,))
+    return places
+
+
+def _cache_scale(name: str, tensor: Tensor | Quantized) -> float:
+    """Where each head has its own, the largest serves them all."""
+    scale = float(widen(tensor, torch.float32).max())
+    if not 0 < scale < inf:
+        raise StartError(f"{name} is {scale}, which is no scale")
+    return scale

@@ -87,6 +87,12 @@ class Model(nn.Module, ABC):
         """One for each of the caches that `forward` takes."""
         return [layer.shape for layer in self.modules() if isinstance(layer, CausalAttention)]
 
+    @property
+    def cache_bytes(self) -> int:
+        """For one token."""
+        cells = sum(2 * shape.kv_heads * shape.head_size for shape in self.cache_shapes)
+        return cells * self.setup.cache_dtype.itemsize
+
     def take_optional(self, name: str, tensor: Tensor) -> None:
         raise NotImplementedError
 

@@ -46,7 +46,7 @@ class Forward:
         self._caches = [
             torch.empty(
                 (2, shape.kv_heads, slot_count, shape.head_size),
-                dtype=model.setup.dtype,
+                dtype=model.setup.cache_dtype,
                 device=self._device,
             )
             for shape in model.cache_shapes

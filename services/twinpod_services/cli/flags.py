@@ -121,6 +121,9 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "tool_parser_plugin": ("A Python file that defines another format.", {}),
     "device": ("auto takes a GPU if there is one.", {}),
     "dtype": ("auto is the checkpoint's on a GPU, and float32 on a CPU.", {}),
+    "quantization": ("Round the weights at load. A quantized checkpoint needs no flag.", {}),
+    "kv_cache_dtype": ("auto is the model's dtype. fp8 holds twice the tokens of 16 bits.", {}),
+    "cpu_offload_gb": ("GiB of weights that stay on the host, and cross every step.", {"min": 0}),
     "load_format": ("auto takes the first of these that is there. dummy makes random weights.", {}),
     "max_model_len": (
         "The context length. Defaults to the model's, lowered to what the KV cache holds.",

@@ -13,14 +13,13 @@ from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.engine.checkpoints import editing_json, editing_tensors
-from tests.engine.driving import generation, random_tokens, serve, start_on_cpu
+from tests.engine.driving import assert_refused, generation, random_tokens, serve, start_on_cpu
 from tests.engine.reference import assert_logprobs
 from tests.engine.seeing import Prompter
 from tests.other_formats import save_as_gguf, save_as_mistral_does
 from tests.pictures import noise
 from tests.tiny_models import OTHER_DECODERS, save_tiny_model
 from tests.tiny_vision_models import save_vision_model
-from twinpod_engine.errors import StartError
 from twinpod_engine.loading.checkpoint import open_checkpoint
 from twinpod_engine.loading.tensorizer import write_tensorizer
 from twinpod_engine.options import EngineOptions
@@ -35,12 +34,6 @@ MINISTRAL_PARAMS = {
 def assert_serves_as(reference, folder, **options):
     submission = generation(random_tokens(50), 5, logprobs=0, prompt_logprobs=0)
     assert_logprobs(reference, *serve(start_on_cpu(folder, **options), submission))
-
-
-def assert_refused(folder, saying, **options):
-    with pytest.raises(StartError, match=saying) as caught:
-        start_on_cpu(folder, **options)
-    assert "\n" not in str(caught.value)
 
 
 def take_tensors(folder):
@@ -83,7 +76,7 @@ def test_mistrals_own_layout_with_a_tower(tmp_path, family):
     assert prompter.error(reply) < 1e-4
 
 
-def test_fp8_with_scalar_scales_is_widened_in_both_layouts(tmp_path):
+def test_fp8_with_scalar_scales_loads_in_both_layouts(tmp_path):
     reference = save_tiny_model(tmp_path, **OTHER_DECODERS["ministral 3"])
     with editing_tensors(tmp_path) as tensors:
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
@@ -100,7 +93,7 @@ def test_fp8_with_scalar_scales_is_widened_in_both_layouts(tmp_path):
 
     with editing_tensors(tmp_path) as tensors:
         del tensors["model.layers.1.mlp.up_proj.weight_scale_inv"]
-    assert_refused(tmp_path, r"lacks layers\.1\.mlp\.up_proj\.weight_scale_inv")
+    assert_refused(tmp_path, r"lacks the scale of model\.layers\.1\.mlp\.up_proj\.weight")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -1,0 +1,168 @@
+"""Quantized checkpoints give the logits of their dequantized weights."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.engine.checkpoints import editing_json, editing_tensors
+from tests.engine.driving import assert_refused, generation, random_tokens, serve, start_on_cpu
+from tests.engine.reference import assert_logprobs
+from tests.other_formats import save_as_mistral_does
+from tests.quantized_models import SCHEMES, SIZES, save_compressed
+from tests.tiny_adapters import save_adapter
+from tests.tiny_models import OTHER_DECODERS, save_tiny_model
+from twinpod_engine import memory
+from twinpod_engine.layers.matrix import matrices_of
+from twinpod_engine.loading.building import load_model
+from twinpod_engine.options import EngineOptions
+from twinpod_kernels.kernel_set import pytorch_kernels
+from twinpod_kernels.quantized import quantize, widen
+
+# These keep the codes, as Triton's do.
+KEEPING_CODES = replace(pytorch_kernels(), reads_codes=True)
+EXPERTS = OTHER_DECODERS["xverse moe"]  # whose reference has a linear layer for each
+
+
+def scored(**settings):
+    return generation(random_tokens(20), 3, logprobs=0, prompt_logprobs=0, **settings)
+
+
+def assert_serves_as(reference, folder, **options):
+    for kernels in (None, KEEPING_CODES):
+        assert_logprobs(reference, *serve(start_on_cpu(folder, kernels, **options), scored()))
+
+
+def bulk_bytes(folder, **options):
+    model, _ = load_model(folder, EngineOptions(device="cpu", **options), KEEPING_CODES)
+    return sum(t.nbytes for layer in matrices_of(model) if layer.is_bulk for t in layer.tensors)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme_of_compressed_tensors(tmp_path, scheme):
+    model = save_tiny_model(tmp_path, **SIZES)
+    wide = bulk_bytes(tmp_path)
+
+    assert_serves_as(save_compressed(tmp_path, model, scheme), tmp_path)
+
+    bits = 4 if re.match("W4|int4", scheme) else 8
+    assert bits <= 32 * bulk_bytes(tmp_path) / wide <= bits + 1.25
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "FP8_BLOCK", "W4A16_ASYM"])
+def test_experts_and_a_quantized_router_and_head(tmp_path, scheme):
+    model = save_tiny_model(tmp_path, **EXPERTS | SIZES)
+    assert_serves_as(save_compressed(tmp_path, model, scheme, ignore=()), tmp_path)
+
+
+def test_layers_can_differ_in_scheme_or_have_none(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen2", **SIZES)
+    schemes = {"re:.*[qkv]_proj": "FP8_DYNAMIC", "re:.*(gate|up)_proj": "W4A16_ASYM"}
+    assert_serves_as(
+        save_compressed(tmp_path, model, schemes | {"re:.*down_proj": "W8A16"}), tmp_path
+    )
+
+
+def test_fp8_in_blocks_as_transformers_names_it(tmp_path):
+    reference = save_compressed(tmp_path, save_tiny_model(tmp_path, **SIZES), "FP8_BLOCK")
+    with editing_tensors(tmp_path) as tensors:
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[f"{name}_inv"] = tensors.pop(name)
+    with editing_json(tmp_path / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert_serves_as(reference, tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "FP8_BLOCK"])
+def test_fp8_in_mistrals_layout_has_its_scales_reordered_too(tmp_path, scheme):
+    reference = save_compressed(tmp_path, save_tiny_model(tmp_path, **SIZES), scheme)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    native = save_as_mistral_does(tmp_path, tmp_path / "native", quantization_config=config)
+    assert_serves_as(reference, native)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4"])
+def test_rounding_at_load_leaves_the_head_and_takes_an_adapter(tmp_path, scheme):
+    reference = save_tiny_model(tmp_path, "qwen2")
+    for name, weight in reference.named_parameters():
+        if name.endswith("_proj.weight"):
+            weight.data = widen(quantize(weight.data, scheme), torch.float32)
+    adapted = save_adapter(tmp_path / "lora", reference)
+    options = {"quantization": scheme, "lora_modules": [f"a={tmp_path / 'lora'}"]}
+
+    assert_serves_as(reference, tmp_path, **options)
+    engine = start_on_cpu(tmp_path, KEEPING_CODES, **options)
+    assert_logprobs(adapted, *serve(engine, scored(adapter=engine.adapters["a"])))
+
+
+def test_engines_that_round_differently_have_other_digests(mistral):
+    choices = [{}, {"quantization": "fp8"}, {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}]
+    assert len({start_on_cpu(mistral.folder, **each).checkpoint_digest for each in choices}) == 4
+
+
+def weights(**changes):
+    group = {"weights": {"num_bits": 4, "type": "int", "group_size": 128} | changes}
+    return {"config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("change", "saying"),
+    [
+        ({"quant_method": "gptq"}, r"\(gptq\) are not supported"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (weights(num_bits=3), "int3"),
+        (weights(type="float"), "float4"),
+        (weights(actorder="group"), "actorder"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ({"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
+        ({"config_groups": {"group_0": {"weights": {"type": "int"}}}}, "not valid.*num_bits"),
+    ],
+    ids=str,
+)
+def test_a_scheme_that_we_lack_is_refused_by_name(folder, change, saying):
+    usual = {"quant_method": "compressed-tensors", "format": "pack-quantized", **weights()}
+    with editing_json(folder / "config.json") as config:
+        config["quantization_config"] = usual | change
+    assert_refused(folder, saying)
+
+
+@pytest.mark.parametrize(
+    ("piece", "saying"),
+    [
+        ("weight_packed", "has a scale for model.layers.0.mlp.up_proj, which is not quantized"),
+        ("weight_scale", "lacks the scale of model.layers.0.mlp.up_proj.weight"),
+        ("weight_shape", "lacks the shape of"),
+        ("weight_zero_point", "up_proj has codes .* does not fit quantization_config"),
+    ],
+)
+def test_a_missing_piece_is_named(tmp_path, piece, saying):
+    save_compressed(tmp_path, save_tiny_model(tmp_path, **SIZES), "W4A16_ASYM")
+    with editing_tensors(tmp_path) as tensors:
+        del tensors[f"model.layers.0.mlp.up_proj.{piece}"]
+    assert_refused(tmp_path, saying)
+
+
+def test_what_cannot_be_combined_is_refused(tmp_path, bert):
+    model = save_tiny_model(tmp_path, **SIZES)
+    save_compressed(tmp_path, model, "FP8", ignore=["lm_head", "re:.*k_proj"])
+    assert_refused(tmp_path, "is in fp8 already; leave out", quantization="int4")
+    assert_refused(tmp_path, "is not quantized like the matrices", kernels=KEEPING_CODES)
+    assert_refused(bert.folder, "is for decoders", quantization="fp8")
+    assert_refused(tmp_path, "--cpu-offload-gb needs a GPU", cpu_offload_gb=1)
+    with editing_json(tmp_path / "config.json") as config:
+        del config["quantization_config"]
+    assert_refused(tmp_path, "for which the model has no place")
+
+
+def test_offloading_takes_the_blocks_matrices_up_to_its_size(mistral, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
+    layers = matrices_of(load_model(mistral.folder, EngineOptions(device="cpu"))[0])
+    sizes = {layer: layer.byte_count(None) for layer in layers}
+    block = (4 + 2 + 2 + 4) * 16 * 64 * 4 + 3 * 96 * 64 * 4
+
+    memory.place_weights(sizes, EngineOptions(cpu_offload_gb=block / 2**30), torch.device("cuda"))
+
+    assert [layer.storage.is_offloaded for layer in layers] == [False] + [True] * 4 + [False] * 5

@@ -1,0 +1,65 @@
+"""Against transformers, with keys and values rounded as they enter its cache."""
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from tests.engine.checkpoints import editing_tensors
+from tests.engine.driving import assert_refused, generation, random_tokens, serve, start_on_cpu
+
+SCALES = [(0.003, 0.7), (1.3, 0.002)]  # For each layer. The small ones make some codes saturate.
+SPELLINGS = ["{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale"]
+
+
+class RoundingCache(DynamicCache):
+    def __init__(self, scales):
+        super().__init__()
+        self.scales = scales
+
+    def update(self, keys, values, layer, *more, **named):
+        rounded = (
+            (heads / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+            for heads, scale in zip((keys, values), self.scales[layer], strict=True)
+        )
+        return super().update(*rounded, layer, *more, **named)
+
+
+def add_scales(folder, spelling, scales):
+    with editing_tensors(folder) as tensors:
+        for layer, pair in enumerate(scales):
+            for letter, scale in zip("kv", pair, strict=True):
+                name = f"model.layers.{layer}.self_attn.{spelling.format(letter)}"
+                tensors[name] = torch.tensor([scale])
+
+
+@torch.no_grad()
+def errors(engine, model, cache):
+    [reply] = serve(engine, generation(random_tokens(20), 4, logprobs=0, prompt_logprobs=0))
+    ids = torch.tensor([[*reply.submission.prompt, *reply.tokens]])
+    every = model(ids, past_key_values=cache).logits[0, :-1].log_softmax(1)
+    ours = torch.tensor([entry.own for entry in reply.logprobs])
+    return (ours - every.gather(1, ids[0, 1:, None])[:, 0]).abs()
+
+
+@pytest.mark.parametrize("spelling", [None, *SPELLINGS])
+def test_keys_and_values_are_rounded_with_the_checkpoints_scales(mistral, folder, spelling):
+    if spelling:
+        add_scales(folder, spelling, SCALES)
+    engine = start_on_cpu(folder, kv_cache_dtype="fp8")
+    cache = RoundingCache(SCALES if spelling else [(1, 1)] * 2)
+    assert errors(engine, mistral.reference, cache).max() < 1e-4
+
+
+def test_a_wide_cache_ignores_the_scales_and_holds_fewer_tokens(mistral, folder):
+    add_scales(folder, SPELLINGS[0], SCALES)
+    wide, narrow = (
+        start_on_cpu(folder, kv_cache_dtype=kind, cpu_kv_cache_gb=2**-10)
+        for kind in ("auto", "fp8")
+    )
+    assert errors(wide, mistral.reference, None).max() < 1e-4
+    assert narrow.load.page_count == 4 * wide.load.page_count
+
+
+def test_a_scale_of_zero_is_refused(folder):
+    add_scales(folder, SPELLINGS[0], [(0.0, 1.0)])
+    assert_refused(folder, "k_scale is 0.0, which is no scale")

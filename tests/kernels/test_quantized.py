@@ -1,0 +1,117 @@
+import pytest
+import torch
+
+from twinpod_kernels.epilogue import Gate
+from twinpod_kernels.experts import Experts, mix_experts
+from twinpod_kernels.linear import Weights, linear
+from twinpod_kernels.norm import Norm
+from twinpod_kernels.quantized import FP8, Quantized, quantize, widen
+
+pytest.importorskip("triton")
+
+# The scheme, the inputs that share a scale, and whether there are zero points.
+FORMS = [
+    ("fp8", None, False),
+    ("fp8", 128, False),
+    ("int8", None, False),
+    ("int8", 32, True),
+    ("int4", None, True),
+    ("int4", 32, False),
+    ("int4", 128, True),
+]
+every_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str, form)))
+
+
+def random_matrix(bench, outputs, inputs, form):
+    """Every code turns up, but for FP8's two that are not numbers."""
+    scheme, group, has_zeros = form
+    levels, groups = 16 if scheme == "int4" else 256, inputs // (group or inputs)
+    codes = torch.randint(256, (outputs, inputs // (2 if scheme == "int4" else 1))).byte()
+    codes[codes.view(FP8).isnan() & (scheme == "fp8")] = 0
+    scales = (torch.rand(outputs, groups) + 0.5) * 4 / levels * inputs**-0.5
+    zeros = torch.randint(levels, (outputs, groups)).byte() if has_zeros else None
+    return Quantized(scheme, codes, scales, zeros, group or inputs).to(bench.device)
+
+
+def test_a_weight_is_its_code_less_the_zero_times_the_scale():
+    codes, scales = torch.tensor([[0x21, 0xF0]]).byte(), torch.tensor([[2.0, 0.5]])
+    with_zeros = Quantized("int4", codes, scales, torch.tensor([[1, 3]]).byte(), 2)
+    assert widen(with_zeros, torch.float32).tolist() == [[0, 2, -1.5, 6]]
+    assert widen(Quantized("int8", codes, scales, None, 1), torch.float32).tolist() == [[-190, 56]]
+
+
+@pytest.mark.parametrize(("scheme", "steps"), [("fp8", 14), ("int8", 127), ("int4", 7.5)])
+def test_rounding_is_off_by_half_a_step_at_most_and_keeps_zeros(scheme, steps):
+    matrix = torch.randn(6, 192, generator=torch.Generator().manual_seed(0))
+    matrix[0], matrix[1], matrix[2] = 0, matrix[1].abs(), matrix[2] * 1e-6
+    errors = (widen(quantize(matrix, scheme), torch.float32) - matrix).abs()
+    assert (errors <= matrix.abs().amax(1, True) / steps / 2).all()
+
+
+@pytest.mark.parametrize("columns", [(0, 600), (0, 300), (300, 600), (200, 400), (410, 450)])
+def test_columns_can_be_cut_inside_a_group_or_a_ragged_last_one(columns):
+    whole = quantize(torch.randn(5, 600), "int4")
+    whole = Quantized("int4", whole.codes, torch.rand(5, 3), whole.zeros[:, :3], 256)
+    index = slice(1, 4), slice(*columns)
+    part = whole[index]
+    assert torch.equal(widen(part, torch.float32), widen(whole, torch.float32)[index])
+    assert part.group == part.shape[1] or 128 % part.group == part.shape[1] % part.group == 0
+
+
+@every_form
+@pytest.mark.parametrize(("tokens", "inputs"), [(1, 4224), (1, 384), (5, 2176), (70, 128)])
+def test_the_fused_product_widens_in_registers(bench, triton_kernels, form, tokens, inputs):
+    matrix, x = random_matrix(bench, 22, inputs, form), bench.random(tokens, inputs)
+    bias, scales = bench.random(22), bench.random(inputs)
+
+    def run(function, dtype):
+        norm = Norm(scales.to(dtype), 0.1) if tokens == 1 else None
+        return function(x.to(dtype), Weights(matrix, bias.to(dtype)), norm, None)
+
+    bench.assert_close(run(triton_kernels.linear, bench.dtype), run(linear, torch.float32))
+
+
+@every_form
+def test_many_tokens_get_a_widened_matrix(bench, triton_kernels, form):
+    weights, x = Weights(random_matrix(bench, 22, 640, form)), bench.random(300, 640)
+    got = triton_kernels.linear(x, weights, None, None)
+    bench.assert_close(got, linear(x.float(), weights, None, None))
+
+
+def test_tokens_are_rounded_to_fp8_as_pytorch_rounds_them(bench):
+    from twinpod_kernels.quantized_triton import quantize_tokens
+
+    every = torch.arange(127, device=bench.device).byte().view(FP8).float()
+    ties = (every[1:] + every[:-1]) / 2
+    values = torch.cat((every, ties, ties * 1.01, -ties * 0.99, -ties))
+    x = torch.stack((values, values * 0)).to(bench.dtype)
+    got, expected = quantize_tokens(x), quantize(x, "fp8")
+    assert torch.equal(widen(got, torch.float32), widen(expected, torch.float32))
+
+
+@pytest.mark.gpu
+def test_hopper_multiplies_many_tokens_in_fp8(triton_kernels):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    x, matrix, bias = (
+        torch.randn(size, device="cuda").bfloat16() for size in ((300, 512), (256, 512), (256,))
+    )
+    matrix = quantize(matrix, "fp8")
+    got = triton_kernels.linear(x, Weights(matrix, bias), None, Gate())
+    rounded = widen(quantize(x, "fp8"), torch.float32)
+    expected = linear(rounded, Weights(matrix, bias.float()), None, Gate())
+    assert (got - expected).norm() < 1.2e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[3], FORMS[5]], ids=lambda form: form[0])
+def test_experts_widen_in_registers(bench, triton_kernels, form):
+    width, inner, count = 96, 32, 3
+    gate_up = Weights(random_matrix(bench, count * 2 * inner, width, form))
+    experts = Experts(gate_up, Weights(random_matrix(bench, count * width, inner, form)), 2)
+    x, logits, stream = bench.random(3, width), bench.random(3, count), bench.random(3, width)
+    expected = stream.to(torch.float32, copy=True)
+
+    triton_kernels.mix_experts(x, logits, experts, stream)
+
+    mix_experts(x.float(), logits.float(), experts, expected)
+    bench.assert_close(stream, expected)
