@@ -1,8 +1,8 @@
 """The settings that an engine starts with."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 Device = Literal["auto", "cuda", "cpu"]
 DType = Literal["auto", "float32", "float16", "bfloat16"]
@@ -11,7 +11,7 @@ Launcher = Literal["auto", "mp", "external_launcher", "ray"]
 
 # Paths and memory can differ from machine to machine.
 _OF_A_MACHINE = {
-    *("weights_file", "encryption_keyfile", "plugin"),
+    *("weights_file", "encryption_keyfile", "plugin", "speculate_model"),
     *("gpu_memory_utilization", "cpu_kv_cache_gb", "cpu_offload_gb"),
 }
 
@@ -63,12 +63,36 @@ class EngineOptions:
     # The adapters on the device at once.
     max_loras: int = 8
     max_lora_rank: int = 64
+    # Where drafts come from: the request's own tokens, or a smaller model's folder.
+    speculate: Literal["ngram"] | None = None
+    speculate_model: str | None = None
+    # The most drafts for one request in a step.
+    num_speculative_tokens: int = 4
     # The ranks that the model is divided among, and what starts them. The command reads these.
     tensor_parallel_size: int = 1
     distributed_executor_backend: Launcher = "auto"
 
     @property
+    def most_drafts(self) -> int:
+        return self.num_speculative_tokens if self.speculate or self.speculate_model else 0
+
+    @property
+    def of_draft(self) -> Self:
+        """Without what concerns the main model's checkpoint alone."""
+        return replace(
+            self,
+            load_format="dummy" if self.load_format == "dummy" else "auto",
+            weights_file=None,
+            encryption_keyfile=None,
+            hf_overrides=None,
+            plugin=None,  # They are loaded already.
+            quantization=None,
+            cpu_offload_gb=0,
+        )
+
+    @property
     def shared_by_ranks(self) -> dict[str, Any]:
         """By their flags."""
         shared = (item for item in asdict(self).items() if item[0] not in _OF_A_MACHINE)
-        return {f"--{name.replace('_', '-')}": value for name, value in shared}
+        flags = {f"--{name.replace('_', '-')}": value for name, value in shared}
+        return flags | {"whether there is a --speculate-model": self.speculate_model is not None}

@@ -55,7 +55,10 @@ class Load:
     waiting_count: int
     used_page_count: int
     page_count: int
-    preemption_count: int = 0  # since the start
+    # Since the start.
+    preemption_count: int = 0
+    draft_count: int = 0
+    accepted_draft_count: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -95,6 +95,7 @@ def _choose_policy(model: Model, pooling: Pooling, options: EngineOptions) -> Po
         adapter_slots=options.max_loras
         if options.lora_modules or options.allow_lora_updates
         else 0,
+        most_drafts=options.most_drafts,
     )
 
 

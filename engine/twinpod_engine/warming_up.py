@@ -1,12 +1,13 @@
 """From a loaded model to a runner that is ready: size the cache, compile, capture."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
 from twinpod_engine import memory
+from twinpod_engine.loading.building import load_draft_model
 from twinpod_engine.loading.settings import Pooling
 from twinpod_engine.lora.residents import Residents
 from twinpod_engine.models.model import Model
@@ -14,12 +15,15 @@ from twinpod_engine.models.vision_language import VisionLanguageModel
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.running.graphs import step_sizes
 from twinpod_engine.running.layout import StepSize
-from twinpod_engine.running.runner import Runner
+from twinpod_engine.running.runner import Drafter, Runner
 from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.vision import Vision
 from twinpod_engine.scheduling.pages import PagePool
 from twinpod_engine.scheduling.scheduler import Policy
+from twinpod_engine.speculation.draft_model import ModelDrafter
+from twinpod_engine.speculation.ngram import NgramDrafter
 from twinpod_engine.submission import ImageIntake
+from twinpod_kernels.kernel_set import Kernels
 
 logger = logging.getLogger(__name__)
 
@@ -39,42 +43,64 @@ def warm_up(
     intake: ImageIntake | None,
 ) -> Ready:
     setup, on_gpu = model.setup, model.setup.device.type == "cuda"
+    draft_model = load_draft_model(options, model)
     page_size = options.block_size or (64 if on_gpu else 16)
     sequences = Sequences(policy.row_count, setup.context_length, page_size, setup.device)
-    vision = None
+    vision = residents = None
     if intake and isinstance(model, VisionLanguageModel):
         vision = Vision(model, intake, sequences)
-    residents = None
     if policy.adapter_slots:
         residents = Residents(model, policy.adapter_slots, options.max_lora_rank, policy.row_count)
     # The largest step and the ladder's sizes between them reach every kernel.
     largest = StepSize(tokens=policy.token_budget, outputs=policy.token_budget, tiles=1, splits=0)
-    ladder = step_sizes(model.own_heads, policy.row_count, policy.token_budget)
-    if not model.causal:
-        ladder = [replace(size, tiles=1, splits=0) for size in ladder]
 
-    def rehearse(sizes: Sequence[StepSize]) -> None:
-        runner = Runner(model, pooling, sequences, 0, vision, residents)
-        for size in sizes:
-            runner.rehearse(size)
+    def build(page_count: int) -> dict[Runner, list[StepSize]]:
+        """Give the main runner and then any other, each with its ladder."""
+        drafter: Drafter | None = NgramDrafter(sequences) if options.speculate else None
+        others = {}
+        if draft_model is not None:
+            own = sequences.with_own_lengths()
+            runner = Runner(draft_model, pooling, own, page_count)
+            drafter = ModelDrafter(runner, own, sequences, policy.token_budget)
+            others[runner] = _ladder(draft_model, policy.row_count, policy.token_budget)
+        main = Runner(
+            model,
+            pooling,
+            sequences,
+            page_count,
+            vision=vision,
+            residents=residents,
+            drafter=drafter,
+        )
+        return {main: _ladder(model, main.most_draws, policy.token_budget), **others}
 
     def largest_step() -> None:
         with vision.at_its_fullest(policy.image_cache_tokens) if vision else nullcontext():
-            rehearse([largest])
+            for runner in build(0):
+                runner.rehearse([largest])
 
     if on_gpu:
-        with setup.kernels.compiling():
-            rehearse([largest, *ladder])
-    pool, context_length = _size_cache(model, options, policy, page_size, largest_step)
-    runner = Runner(model, pooling, sequences, pool.page_count, vision, residents)
-    if on_gpu:  # Run every kernel once, so that none compiles or loads while serving.
-        runner.rehearse(largest)
-        if model.causal and not options.enforce_eager and setup.ranks.allow_graphs:
-            runner.capture(ladder)
-        else:
-            for size in ladder:
-                runner.rehearse(size)
-    return Ready(runner, pool, context_length, vision)
+        _compile(setup.kernels, build(0), largest)
+    token_bytes = model.cache_bytes + (0 if draft_model is None else draft_model.cache_bytes)
+    pool, context_length = _size_cache(model, options, policy, page_size, token_bytes, largest_step)
+    runners = build(pool.page_count)
+    has_graphs = model.causal and not options.enforce_eager and setup.ranks.allow_graphs
+    for runner, ladder in runners.items() if on_gpu else ():
+        # Run every kernel once, so that none compiles or loads while serving.
+        runner.rehearse([largest])
+        (runner.capture if has_graphs else runner.rehearse)(ladder)
+    return Ready(next(iter(runners)), pool, context_length, vision)
+
+
+def _compile(kernels: Kernels, ladders: dict[Runner, list[StepSize]], largest: StepSize) -> None:
+    with kernels.compiling():
+        for runner, ladder in ladders.items():
+            runner.rehearse([largest, *ladder])
+
+
+def _ladder(model: Model, most_draws: int, token_budget: int) -> list[StepSize]:
+    sizes = step_sizes(model.own_heads, most_draws, token_budget)
+    return sizes if model.causal else [replace(size, tiles=1, splits=0) for size in sizes]
 
 
 def _size_cache(
@@ -82,11 +108,11 @@ def _size_cache(
     options: EngineOptions,
     policy: Policy,
     page_size: int,
+    token_bytes: int,
     largest_step: Callable[[], None],
 ) -> tuple[PagePool, int]:
     """Give the pages, and the context length that they allow."""
     wanted = model.setup.context_length
-    token_bytes = model.cache_bytes
     if token_bytes == 0:  # an encoder's pages hold nothing, so it never lacks them
         return PagePool(policy.row_count * (wanted // page_size + 2), page_size), wanted
 

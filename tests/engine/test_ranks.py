@@ -102,6 +102,11 @@ def test_a_quantized_checkpoint_is_divided_inside_its_groups(team, tmp_path, sch
     assert_logprobs(reference, *team.run(tmp_path, serving(generation([5, 6, 7], 3, **SCORED))))
 
 
+def test_a_draft_model_is_divided_too(team, mistral):
+    scenario, draft = serving(generation([5], 20)), str(mistral.folder)
+    assert_greedy(mistral.reference, team.run(mistral.folder, scenario, speculate_model=draft))
+
+
 def test_a_cancel_leaves_the_others_whole(team, mistral):
     submissions = [generation(random_tokens(5, seed), 20) for seed in range(3)]
     replies = team.run(

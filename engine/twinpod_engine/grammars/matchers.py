@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import compress
+from itertools import accumulate
 
 from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
@@ -57,8 +57,8 @@ class Matchers:
 
     def masks(self, plan: Plan) -> tuple[Masks | None, dict[int, str]]:
         """Call this once every earlier token is followed. Also gives the matchers' errors."""
-        drawing = enumerate(compress(plan.ids, plan.yields))
-        ids = {entry: id for entry, id in drawing if id in self._matchers}
+        draws = zip(plan.ids, plan.yields, accumulate(plan.yields), strict=True)
+        ids = {end - 1: id for id, count, end in draws if count and id in self._matchers}
         if not ids:
             return None, {}
         matchers = [self._matchers[id] for id in ids.values()]

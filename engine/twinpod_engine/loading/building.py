@@ -28,8 +28,13 @@ from twinpod_kernels.kernel_set import Kernels, pytorch_kernels, triton_kernels
 
 
 def load_model(
-    folder: Path, options: EngineOptions, kernels: Kernels | None = None, ranks: Ranks = ALONE
+    folder: Path,
+    options: EngineOptions,
+    kernels: Kernels | None = None,
+    ranks: Ranks = ALONE,
+    context_length: int | None = None,
 ) -> tuple[Model, Pooling]:
+    """A `context_length` holds even past the model's own."""
     for plugin in options.plugin or ():
         load_plugin(plugin)
     checkpoint = open_checkpoint(folder, options)
@@ -50,9 +55,8 @@ def load_model(
         kernels=kernels or (triton_kernels() if device.type == "cuda" else pytorch_kernels()),
         dtype=choose_dtype(options, config, device),
         device=device,
-        context_length=_choose_context_length(
-            options, architecture.longest_context(config), trained_length
-        ),
+        context_length=context_length
+        or _choose_context_length(options, architecture.longest_context(config), trained_length),
         ranks=ranks,
         quantization=options.quantization,
         has_fp8_cache=options.kv_cache_dtype != "auto",
@@ -68,6 +72,32 @@ def load_model(
     else:
         load_weights(model, assemble(checkpoint.tensors, forms))
     return model, pooling
+
+
+def load_draft_model(options: EngineOptions, main: Model) -> Model | None:
+    if options.speculate and options.speculate_model:
+        raise StartError("give either --speculate or --speculate-model, and not both")
+    if options.most_drafts and not isinstance(main, GenerativeModel):
+        raise StartError(
+            f"speculation is for a model that generates; {type(main).__name__} does not"
+        )
+    if options.speculate_model is None:
+        return None
+    folder, setup = Path(options.speculate_model), main.setup
+    try:
+        draft, _ = load_model(
+            folder, options.of_draft, setup.kernels, setup.ranks, setup.context_length
+        )
+    except StartError as error:
+        raise StartError(f"--speculate-model: {error}") from error
+    if not isinstance(draft, GenerativeModel):
+        raise StartError(f"--speculate-model is a {type(draft).__name__}, which does not generate")
+    if (size := draft.setup.config.vocab_size) != setup.config.vocab_size:
+        raise StartError(
+            f"--speculate-model has {size} tokens and the model has {setup.config.vocab_size}; "
+            "they need the same vocabulary"
+        )
+    return draft
 
 
 def _build(architecture: type[Model], setup: ModelSetup) -> Model:

@@ -16,18 +16,18 @@ _MOST_TOKENS = 2048
 _SPARE_TILES = 24
 
 
-def step_sizes(shape: HeadShape, row_count: int, token_budget: int) -> list[StepSize]:
+def step_sizes(shape: HeadShape, most_draws: int, token_budget: int) -> list[StepSize]:
     """Give the sizes to capture, by tokens: steps that only decode, and steps that have tiles."""
     decoding = [
         StepSize(tokens=tokens, outputs=None, tiles=0, splits=tokens + shape.spare_splits)
-        for tokens in _ladder(min(row_count, token_budget), first=1, least_gap=16)
+        for tokens in _ladder(min(most_draws, token_budget), first=1, least_gap=16)
     ]
     tiled = [
         StepSize(
             tokens=tokens,
-            outputs=min(tokens, row_count),
+            outputs=min(tokens, most_draws),
             tiles=tokens // shape.tile_tokens + _SPARE_TILES,
-            splits=min(tokens, row_count) + shape.spare_splits,
+            splits=min(tokens, most_draws) + shape.spare_splits,
         )
         for tokens in _ladder(min(token_budget, _MOST_TOKENS), first=16, least_gap=32)
     ]

@@ -1,5 +1,6 @@
 """Packs the description of a step into one buffer, so that one copy uploads it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -9,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinpod_engine.scheduling.plan import Plan
-from twinpod_kernels.attention_work import SPLIT_FIELDS, TILE_FIELDS, HeadShape, divide_attention
+from twinpod_kernels.attention_work import (
+    SPLIT_FIELDS,
+    TILE_FIELDS,
+    AttentionWork,
+    HeadShape,
+    divide_attention,
+)
 
 _ALIGNMENT = 4  # in int32; a pointer's alignment is part of what Triton compiles for
 
@@ -70,9 +77,7 @@ class StepLayout:
         counts = np.array(plan.counts)
         token_count = int(counts.sum())
         places = np.arange(token_count)
-        work = divide_attention(
-            plan.counts, plan.lengths, plan.decode_count, plan.shared_prefixes, shape
-        )
+        work = _divide_attention(plan, shape)
         self._columns = Columns(
             rows=np.repeat(plan.rows, counts),
             offsets=places - (counts.cumsum() - counts).repeat(counts),
@@ -94,3 +99,15 @@ class StepLayout:
         for column, values in zip(size.columns(buffer), self._columns, strict=True):
             column[: len(values)] = values[: len(column)]
         return buffer
+
+
+def _divide_attention(plan: Plan, shape: HeadShape) -> AttentionWork:
+    """A draft attends as a decoding request of its own would: a few tokens make a poor tile."""
+    decoding, counts, lengths = plan.decode_count, plan.counts, plan.lengths
+    prefixes: Sequence[tuple[int, int, int]] = plan.shared_prefixes
+    if sum(counts[:decoding]) > decoding:
+        starts = [0, *accumulate(counts[:decoding])]
+        prefixes = [(starts[i], starts[i + size] - starts[i], keys) for i, size, keys in prefixes]
+        lengths = [*np.repeat(lengths[:decoding], counts[:decoding]), *lengths[decoding:]]
+        counts, decoding = [*[1] * starts[-1], *counts[decoding:]], starts[-1]
+    return divide_attention(counts, lengths, decoding, prefixes, shape)

@@ -1,10 +1,8 @@
 """The model's own probabilities for tokens of a prompt or a reply, before any edit or filter.
 
-Once a step has sampled, a drawn token stands in the table like a prompt's. So both are scored in
-one way: from the final state of the token before, a few at a time.
+Both are scored in one way: from the final state of the token before, a few at a time.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -29,7 +27,7 @@ class Span(NamedTuple):
     """Adjacent tokens of one request, whose logprobs are wanted."""
 
     row: int
-    start: int  # the position of the first
+    start: int | None  # the position of the first; None for tokens that this step draws
     size: int
     alternatives: int
     source: int  # the place in the step of the token before the first
@@ -43,14 +41,20 @@ class Scores:
     logprobs: Tensor  # [tokens, 1 + alternatives] the token's own, then the likeliest tokens'
     top_ids: Tensor  # [tokens, alternatives]
 
-    def runs(self) -> Iterator[LogprobRun]:
+    def read(self) -> tuple[list[LogprobRun], dict[int, list[Logprobs]]]:
+        """Give those of prompts, and those of draws by row."""
+        runs, drawn = [], {}
         tokens = zip(self.logprobs.tolist(), self.top_ids.tolist(), strict=True)
         for span in self.spans:
             entries = [
                 Logprobs(values[0], ids[: span.alternatives], values[1 : 1 + span.alternatives])
                 for values, ids in islice(tokens, span.size)
             ]
-            yield LogprobRun(span.row, span.start, entries)
+            if span.start is None:
+                drawn[span.row] = entries
+            else:
+                runs.append(LogprobRun(span.row, span.start, entries))
+        return runs, drawn
 
 
 def sources(spans: list[Span]) -> NDArray[np.int64]:
@@ -84,19 +88,24 @@ class Scorer:
                 size = min(count, prompt_length - start)
                 spans.append(Span(row, start, size, task.prompt_logprobs, end - count))
             if task.logprobs is not None and yields:
-                spans.append(Span(row, length, 1, task.logprobs, end - 1))
+                spans.append(Span(row, None, yields, task.logprobs, end - yields))
         return spans
 
-    def score(self, states: Tensor, picks: NDArray[np.int64], spans: list[Span]) -> Scores:
-        """`picks` says which of the states are those of the spans' sources."""
+    def score(
+        self, states: Tensor, picks: NDArray[np.int64], spans: list[Span], drawn: Tensor | None
+    ) -> Scores:
+        """`picks` says which states are the spans' sources. The first states gave `drawn`."""
         width = self._sequences.context_length
-        cells = np.concat([s.row * width + s.start + np.arange(s.size) for s in spans])
+        cells = np.concat([s.row * width + (s.start or 0) + np.arange(s.size) for s in spans])
         alternatives = max(span.alternatives for span in spans)
         logprobs, top_ids = [], []
         for some, places in upload(np.stack((picks, cells)), states.device).split(
             _TOKENS_AT_ONCE, 1
         ):
             tokens = self._sequences.tokens.cells.view(-1).index_select(0, places)
+            if drawn is not None:  # A rejected draw is negative, and its entry is dropped later.
+                ours = drawn.index_select(0, some.clamp(max=len(drawn) - 1)).clamp(min=0)
+                tokens = ours.where(some < len(drawn), tokens)
             logits = self._model.logits(states.index_select(0, some))
             every = logits.log_softmax(1, dtype=torch.float32)
             top = every.topk(alternatives)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, compress
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,7 +22,13 @@ from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.transfer import download
 from twinpod_engine.running.vision import Vision
 from twinpod_engine.scheduling.plan import Masks, Plan, StepResult
+from twinpod_engine.speculation.verifying import REJECTED, Verifier
 from twinpod_engine.submission import Generation
+
+
+class Drafter(Protocol):
+    def draft(self, plan: Plan, /) -> None:
+        """Put the plan's drafts after their rows' tokens, on the device. It sees every plan."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +36,7 @@ class Pass:
     """A plan whose forward pass is queued. Its states last until the next one is."""
 
     plan: Plan
-    sampled_rows: list[int]
+    sampled_rows: list[int]  # one for each draw
     share: Share | None
     spans: list[Span]
     outputs: NDArray[np.int64]  # the tokens of `states`: the sampled, the pooled, then the scored
@@ -50,15 +57,24 @@ class Step:
         """The one place where the host waits for the GPU."""
         if self.done is not None:
             self.done.synchronize()
-        tokens, embeddings = {}, {}
-        if self.tokens is not None:
-            rows, sampled = self.tokens
-            tokens = dict(zip(rows, sampled.view(len(rows), -1).tolist(), strict=True))
+        tokens, embeddings = self._tokens_by_row(), {}
         if self.vectors is not None:
             pooler, share, vectors = self.vectors
             finished = zip(share.finished.items(), vectors, strict=True)
             embeddings = {row: pooler.finish(vector, task) for (row, task), vector in finished}
-        return StepResult(tokens, embeddings, list(self.scores.runs()) if self.scores else ())
+        return StepResult(tokens, embeddings, *(self.scores.read() if self.scores else ((), {})))
+
+    def _tokens_by_row(self) -> dict[int, list[int]]:
+        if self.tokens is None:
+            return {}
+        rows, sampled = self.tokens
+        if not self.plan.draft_count:
+            return dict(zip(rows, sampled[:, None].tolist(), strict=True))
+        tokens: dict[int, list[int]] = {}
+        for row, token in zip(rows, sampled.tolist(), strict=True):
+            if token != REJECTED:
+                tokens.setdefault(row, []).append(token)
+        return tokens
 
 
 class Runner:
@@ -68,27 +84,34 @@ class Runner:
         pooling: Pooling,
         sequences: Sequences,
         page_count: int,
-        vision: Vision | None,
-        residents: Residents | None,
+        *,
+        vision: Vision | None = None,
+        residents: Residents | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self._heads = model.own_heads
         self._sequences = sequences
         self._forward = Forward(model, sequences, page_count, vision, residents)
         self._residents = residents
         self._vision = vision
+        self._drafter = drafter
         self._pooler = Pooler(pooling, sequences.spare_row, model.state_size, model.setup.device)
-        self._sampler = Sampler(model, sequences) if isinstance(model, GenerativeModel) else None
-        self._scorer = Scorer(model, sequences) if isinstance(model, GenerativeModel) else None
+        verifier = Verifier(sequences) if drafter else None
+        self.most_draws = (verifier or sequences).most_draws
+        self._sampler = self._scorer = None
+        if isinstance(model, GenerativeModel):
+            self._sampler = Sampler(model, sequences, verifier)
+            self._scorer = Scorer(model, sequences)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Pass:
         self._sequences.update(plan)
         if plan.admissions:
             self._admit(plan)
+        if self._drafter:
+            self._drafter.draft(plan)
 
-        sampled_rows = list(compress(plan.rows, plan.yields))
-        ends = compress(accumulate(plan.counts), plan.yields)
-        outputs = np.fromiter(ends, np.int64, len(sampled_rows)) - 1
+        sampled_rows, outputs = _draws(plan)
         if share := self._pooler.share(plan):
             outputs = np.concat((outputs, share.tokens))
         if spans := self._scorer.spans(plan) if self._scorer else []:
@@ -102,26 +125,27 @@ class Runner:
     @torch.inference_mode()
     def finish(self, forward: Pass, masks: Masks | None) -> Step:
         plan, states, rows = forward.plan, forward.states, forward.sampled_rows
-        tokens, vectors, scores, count = None, None, None, len(rows)
+        sampled, tokens, vectors, scores, count = None, None, None, None, len(rows)
         if self._sampler and rows:
-            sampled = self._sampler.sample(states[:count], rows, max(plan.lengths), masks)
-            tokens = rows, download(sampled[:count])
+            sampled = self._sampler.sample(states[:count], rows, max(plan.lengths), masks)[:count]
+            tokens = rows, download(sampled)
         if share := forward.share:
             pooled = self._pooler.pool(states[count : count + len(share.tokens)], share)
             vectors = self._pooler, share, download(pooled)
         if self._scorer and forward.spans:
             order = forward.outputs.argsort()
             picks = order[forward.outputs.searchsorted(sources(forward.spans), sorter=order)]
-            scores = self._scorer.score(states, picks, forward.spans)
+            scores = self._scorer.score(states, picks, forward.spans, sampled)
         done = torch.cuda.current_stream().record_event() if states.is_cuda else None
         return Step(plan, tokens, vectors, scores, done)
 
     @torch.inference_mode()
-    def rehearse(self, size: StepSize) -> None:
-        """Launch every kernel that a step of this size could, and change nothing."""
-        states = self._forward.rehearse(size)
-        if self._sampler:
-            self._sampler.rehearse(states[: self._sequences.spare_row])
+    def rehearse(self, sizes: Sequence[StepSize]) -> None:
+        """Launch every kernel that steps of these sizes could, and change nothing."""
+        for size in sizes:
+            states = self._forward.rehearse(size)
+            if self._sampler:
+                self._sampler.rehearse(states)
 
     @torch.inference_mode()
     def capture(self, sizes: Sequence[StepSize]) -> None:
@@ -139,3 +163,14 @@ class Runner:
                 self._sampler.admit(admission, admission.task)
         if self._sampler:
             self._sampler.flush()
+
+
+def _draws(plan: Plan) -> tuple[list[int], NDArray[np.int64]]:
+    """Give each draw's row, and the place in the step of the token that it follows."""
+    if not plan.draft_count:
+        rows = list(compress(plan.rows, plan.yields))
+        ends = compress(accumulate(plan.counts), plan.yields)
+        return rows, np.fromiter(ends, np.int64, len(rows)) - 1
+    entries = zip(plan.yields, accumulate(plan.counts), strict=True)
+    places = [place for count, end in entries for place in range(end - count, end)]
+    return np.repeat(plan.rows, plan.yields).tolist(), np.array(places, np.int64)

@@ -15,6 +15,7 @@ from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.tables import Table
 from twinpod_engine.running.transfer import Mirror
 from twinpod_engine.scheduling.plan import Admission, Masks
+from twinpod_engine.speculation.verifying import Verifier
 from twinpod_engine.submission import Generation
 from twinpod_kernels.sampling import SETTINGS_FIELDS, pack_settings
 
@@ -22,16 +23,19 @@ Edit = Callable[[Tensor, Tensor], Tensor]  # from logits and their positions, to
 
 
 class Sampler:
-    def __init__(self, model: GenerativeModel, sequences: Sequences) -> None:
+    def __init__(
+        self, model: GenerativeModel, sequences: Sequences, verifier: Verifier | None
+    ) -> None:
         setup, spare_row = model.setup, sequences.spare_row
         self._model = model
         self._sequences = sequences
+        self._draws = draws = verifier or sequences
         self._settings = Table(spare_row + 1, SETTINGS_FIELDS, setup.device)
         self._penalties = Penalties(sequences)
         self._biases = Biases(sequences)
-        self._rows = Mirror(np.full(spare_row, spare_row, np.int32), setup.device)
+        self._rows = Mirror(np.full(draws.most_draws, spare_row, np.int32), setup.device)
         self._states = torch.zeros(
-            spare_row, setup.config.hidden_size, dtype=setup.dtype, device=setup.device
+            draws.most_draws, setup.config.hidden_size, dtype=setup.dtype, device=setup.device
         )
         self._graph_sizes: Sequence[int] = ()
         self._graphs: Sequence[Graph] = ()
@@ -53,12 +57,12 @@ class Sampler:
     def sample(
         self, states: Tensor, rows: Sequence[int], longest: int, masks: Masks | None
     ) -> Tensor:
-        """Draw the next token of each row, and maybe padding after them.
+        """Draw a token for each of `rows`, and maybe padding after them.
 
         No row has more than `longest` tokens.
         """
         count = len(rows)
-        padded = np.full(self._sequences.spare_row, self._sequences.spare_row, np.int32)
+        padded = np.full(self._draws.most_draws, self._sequences.spare_row, np.int32)
         padded[:count] = rows
         self._rows.show(padded)
         edited = self._penalties.rows | self._biases.rows
@@ -75,10 +79,13 @@ class Sampler:
 
     def rehearse(self, states: Tensor) -> None:
         """Launch the kernels that sampling these states could need, and change nothing."""
-        logits, count = self._model.logits(states), len(states)
-        positions = self._sequences.lengths[:count]
+        rows = self._rows.tensor[: len(states)]
+        logits, positions = (
+            self._model.logits(states[: len(rows)]),
+            self._draws.positions_of_draws(rows),
+        )
         for edited in (logits, logits.float()):
-            self._model.setup.kernels.sample(edited, self._settings.cells[:count], positions)
+            self._model.setup.kernels.sample(edited, self._settings.read(rows), positions)
 
     def capture(self, counts: Sequence[int]) -> None:
         """Record draws from unedited logits. The counts rise to the most that a step can have."""
@@ -87,10 +94,9 @@ class Sampler:
 
     def _draw(self, states: Tensor, edit: Edit = lambda logits, _: logits) -> Tensor:
         rows = self._rows.tensor[: len(states)]
-        positions = self._sequences.lengths.index_select(0, rows)
+        positions = self._draws.positions_of_draws(rows)
         settings = self._settings.read(rows)
         logits = edit(self._model.logits(states), positions)
         setup = self._model.setup
         tokens = setup.ranks.agree_on(setup.kernels.sample(logits, settings, positions))
-        self._sequences.append(rows, positions, tokens)
-        return tokens
+        return self._draws.append(rows, positions, tokens)

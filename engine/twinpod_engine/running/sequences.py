@@ -1,6 +1,7 @@
 """Each running request's tokens, pages and length. They live and advance on the device."""
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class Sequences:
     def __init__(
         self, row_count: int, context_length: int, page_size: int, device: torch.device
     ) -> None:
-        self.spare_row = row_count
+        self.spare_row = self.most_draws = row_count
         self.context_length = context_length
         self.page_size = page_size
         self.tokens = Table(row_count + 1, context_length, device)
@@ -30,6 +31,13 @@ class Sequences:
         self._lengths = Table(row_count + 1, 1, device)
         self.lengths = self._lengths.cells[:, 0]  # computed tokens
         self.second_segments = Table(row_count + 1, 1, device)  # kept for embeddings only
+
+    def with_own_lengths(self) -> Self:
+        """For a second model, which computes the same tokens at its own pace."""
+        twin = copy.copy(self)
+        twin._lengths = Table(self.spare_row + 1, 1, self.lengths.device)
+        twin.lengths = twin._lengths.cells[:, 0]
+        return twin
 
     def update(self, plan: Plan) -> None:
         for admission in plan.admissions:
@@ -50,12 +58,19 @@ class Sequences:
         self.lengths.index_add_(0, rows, steps)
         pages = _cells(self.pages, rows, positions // self.page_size)
         slots = (positions % self.page_size).add_(pages, alpha=self.page_size)
-        return Inputs(_cells(self.tokens, rows, positions), positions, slots)
+        return Inputs(self.read(rows, positions), positions, slots)
 
-    def append(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        """Leave sampled tokens where the next step will read them."""
+    def read(self, rows: Tensor, positions: Tensor) -> Tensor:
+        return _cells(self.tokens, rows, positions)
+
+    def positions_of_draws(self, rows: Tensor) -> Tensor:
+        return self.lengths.index_select(0, rows)
+
+    def append(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+        """Leave tokens where the next step will read them, and give them back."""
         places = positions.add(rows, alpha=self.context_length)
         self.tokens.cells.view(-1).scatter_(0, places.long(), tokens)
+        return tokens
 
 
 def _cells(table: Table, rows: Tensor, columns: Tensor) -> Tensor:

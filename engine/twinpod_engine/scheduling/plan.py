@@ -1,7 +1,7 @@
 """What the scheduler tells the runner, and what it hears back. Plain data, with no tensor."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -55,11 +55,12 @@ class Plan:
     page_grants: Sequence[PageGrant]
     ids: Sequence[int]
     rows: Sequence[int]
-    counts: Sequence[int]  # the tokens to compute
+    counts: Sequence[int]  # the tokens to compute; for a decoding request, one and its drafts
     lengths: Sequence[int]  # an upper bound on the computed tokens after the step
     yields: Sequence[int]  # the most tokens that the step may give
     decode_count: int
     shared_prefixes: Sequence[SharedPrefix]
+    draft_count: int = 0  # for each request that may yield more than one token
     evictions: Sequence[ImageKey] = ()
     encodings: Sequence[Encoding] = ()
     adapter_loads: Sequence[tuple[int, Adapter]] = ()  # each with the slot that it takes
@@ -68,7 +69,7 @@ class Plan:
 class Masks(NamedTuple):
     """The tokens that grammars allow in a step."""
 
-    entries: Sequence[int]  # places among the plan's requests that yield
+    entries: Sequence[int]  # places among the plan's draws, of which each request has its `yields`
     bits: NDArray[np.int32]  # [entries, words] set for an allowed id, from the lowest bit up
 
 
@@ -84,4 +85,6 @@ class StepResult:
 
     tokens: Mapping[int, Sequence[int]]
     embeddings: Mapping[int, Sequence[float]]
-    logprobs: Sequence[LogprobRun] = ()
+    prompt_logprobs: Sequence[LogprobRun] = ()
+    # One for each draw, so there can be more than tokens.
+    reply_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)

@@ -69,10 +69,10 @@ class Request:
         """Count on the most tokens that the step just planned can yield, and give that number."""
         if self.computed < self.known or self.known == self.max_length:
             return 0
-        self.known += 1
-        if self.known <= self._most_inputs:
-            self.inputs = self.known
-        return 1
+        count = self.computed + 1 - self.known  # one, and one more for each draft
+        self.known += count
+        self.inputs = self.known if self.known < self._most_inputs else self._most_inputs
+        return count
 
     def accept(self, tokens: Sequence[int], expected: int) -> Sequence[int]:
         """Take what a step yielded, of up to `expected` tokens. Give those that are not surplus."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from twinpod_engine.errors import QueueFullError
 from twinpod_engine.report import Ending, Load, Logprobs, Outcome, Report
 from twinpod_engine.scheduling.adapters import AdapterSlots
+from twinpod_engine.scheduling.drafts import MOST_DRAWS, Drafts
 from twinpod_engine.scheduling.images import FeatureCache, PixelExchange
 from twinpod_engine.scheduling.pages import PagePool
 from twinpod_engine.scheduling.plan import Admission, PageGrant, Plan, SharedPrefix, StepResult
@@ -28,14 +29,16 @@ class Policy:
     pools_every_token: bool = False
     image_cache_tokens: int = 0  # at least the context length, if there are images
     adapter_slots: int = 0
+    most_drafts: int = 0  # for one request in a step
 
 
 @dataclass(slots=True)
-class _Draft:
+class _Sketch:
     """A plan while it is being made."""
 
     budget: int
-    decoding: list[Request] = field(default_factory=list)  # those that compute one token
+    decoding: list[Request] = field(default_factory=list)  # those that compute one known token
+    drafts: dict[Request, int] = field(default_factory=dict)  # for some of those
     chunks: dict[Request, int] = field(default_factory=dict)  # the others, with their counts
     admissions: list[Admission] = field(default_factory=list)
     page_grants: list[PageGrant] = field(default_factory=list)
@@ -54,6 +57,7 @@ class Scheduler:
         self._preemption_count = 0
         self._features = FeatureCache(policy.image_cache_tokens, policy.token_budget)
         self._adapters = AdapterSlots(policy.adapter_slots)
+        self._drafts = Drafts(policy.most_drafts)
         self.exchange = PixelExchange()
         self._free_rows = list(reversed(range(policy.row_count)))
         self._held: dict[int, Request] = {}
@@ -75,6 +79,8 @@ class Scheduler:
             used_page_count=self._pool.page_count - self._pool.available,
             page_count=self._pool.page_count,
             preemption_count=self._preemption_count,
+            draft_count=self._drafts.offered_count,
+            accepted_draft_count=self._drafts.accepted_count,
         )
 
     def add(self, submission: Submission, adapter: Adapter | None) -> None:
@@ -107,26 +113,32 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """Give the next step, or None if nothing can run until a result is committed."""
-        draft = _Draft(self._policy.token_budget)
+        sketch = _Sketch(self._policy.token_budget)
         running_count, page_size = len(self._running), self._pool.page_size
         for request in list(self._running.values()):
-            if request.inputs <= len(request.pages) * page_size or self._grow(request, draft):
-                self._advance(request, draft)
+            if request.inputs <= len(request.pages) * page_size or self._grow(request, sketch):
+                self._advance(request, sketch)
         if len(self._running) == running_count:  # after a preemption, nothing more fits
-            while self._waiting and self._admit(next(iter(self._waiting.values())), draft):
+            while self._waiting and self._admit(next(iter(self._waiting.values())), sketch):
                 pass
-        return self._finish(draft) if draft.decoding or draft.chunks else None
+        self._add_drafts(sketch)
+        return self._finish(sketch) if sketch.decoding or sketch.chunks else None
 
     def commit(self, plan: Plan, result: StepResult) -> None:
-        if result.logprobs:
-            self._commit_logprobs(plan, result)
+        if result.prompt_logprobs:
+            self._commit_prompt_logprobs(plan, result)
         entries = zip(plan.ids, plan.rows, plan.lengths, plan.yields, strict=True)
         for id, row, length, expected in entries:
             request = self._running.get(id) or self._waiting.get(id)
             if request is None:  # it ended while this step was in flight
                 continue
             if expected:
-                self._tokens.append((id, request.accept(result.tokens[row], expected)))
+                tokens = request.accept(result.tokens[row], expected)
+                self._tokens.append((id, tokens))
+                if row in result.reply_logprobs:
+                    self._logprobs.append((id, result.reply_logprobs[row][: len(tokens)]))
+                if expected > 1:
+                    self._drafts.note(request, expected - 1, len(result.tokens[row]) - 1)
             if request.outcome is not None and length >= request.prompt_length:
                 self._end(request, request.ending(request.outcome, result.embeddings.get(row, ())))
 
@@ -145,14 +157,14 @@ class Scheduler:
     def _find(self, id: int) -> Request | None:
         return self._running.get(id) or self._waiting.get(id) or self._held.get(id)
 
-    def _commit_logprobs(self, plan: Plan, result: StepResult) -> None:
+    def _commit_prompt_logprobs(self, plan: Plan, result: StepResult) -> None:
         ids = dict(zip(plan.rows, plan.ids, strict=True))
-        for row, start, entries in result.logprobs:
+        for row, start, entries in result.prompt_logprobs:
             request = self._find(ids[row])
             if request and (fresh := request.accept_logprobs(start, entries)):
                 self._logprobs.append((request.id, fresh))
 
-    def _grow(self, request: Request, draft: _Draft) -> bool:
+    def _grow(self, request: Request, sketch: _Sketch) -> bool:
         """Get the pages for its known tokens, from newer requests if none is left."""
         if request.row is None:  # an older request has just taken its pages
             return False
@@ -162,10 +174,10 @@ class Scheduler:
             self._preempt(newest)
             if newest is request:
                 return False
-        self._grant(request, self._pool.allocate(missing), draft)
+        self._grant(request, self._pool.allocate(missing), sketch)
         return True
 
-    def _admit(self, request: Request, draft: _Draft) -> bool:
+    def _admit(self, request: Request, sketch: _Sketch) -> bool:
         """Give a waiting request a row, its cached prefix, and pages for the rest of its tokens.
 
         Says whether it has left the queue. One that lacks pixels is held, and a row kept for it.
@@ -173,7 +185,7 @@ class Scheduler:
         least_budget = 1 if self._policy.causal else request.known
         awaits_a_token = request.known > len(request.tokens)
         has_row = len(self._free_rows) > len(self.exchange.waiting)
-        if draft.budget < least_budget or awaits_a_token or not has_row:
+        if sketch.budget < least_budget or awaits_a_token or not has_row:
             return False
         if request.adapter and not self._adapters.has_room(request.adapter):
             return False
@@ -194,13 +206,13 @@ class Scheduler:
         self._running[request.id] = self._waiting.pop(request.id)
         request.row = self._free_rows.pop()
         self._pool.hold(prefix)
-        self._grant(request, prefix + self._pool.allocate(missing), draft)
+        self._grant(request, prefix + self._pool.allocate(missing), sketch)
         request.published = len(prefix)
         request.computed = computed
         if request.admitted_at is None:
             request.admitted_at = time.monotonic()
             request.cached_token_count = min(request.computed, request.prompt_length)
-        draft.admissions.append(
+        sketch.admissions.append(
             Admission(
                 row=request.row,
                 tokens=request.tokens[:],
@@ -212,7 +224,7 @@ class Scheduler:
                 adapter_slot=self._adapters.hold(request.adapter) if request.adapter else None,
             )
         )
-        self._advance(request, draft)
+        self._advance(request, sketch)
         return True
 
     def _cached_prefix(self, request: Request) -> list[int]:
@@ -223,48 +235,65 @@ class Scheduler:
     def _missing_pages(self, request: Request, held: int) -> int:
         return -(-request.inputs // self._pool.page_size) - held
 
-    def _grant(self, request: Request, pages: list[int], draft: _Draft) -> None:
+    def _grant(self, request: Request, pages: list[int], sketch: _Sketch) -> None:
         assert request.row is not None
-        draft.page_grants.append(PageGrant(request.row, len(request.pages), pages))
+        sketch.page_grants.append(PageGrant(request.row, len(request.pages), pages))
         request.pages += pages
 
-    def _advance(self, request: Request, draft: _Draft) -> None:
+    def _advance(self, request: Request, sketch: _Sketch) -> None:
         count = request.inputs - request.computed
-        if count > draft.budget:
-            count = draft.budget
+        if count > sketch.budget:
+            count = sketch.budget
         if request.held_images:
             count = self._features.allow(request, count)
-        draft.budget -= count
+        sketch.budget -= count
         request.computed += count
         if count == 1 and self._policy.causal:
-            draft.decoding.append(request)
+            sketch.decoding.append(request)
         elif count:
-            draft.chunks[request] = count
+            sketch.chunks[request] = count
             # Publishing now lets the very next request share these pages, and not compute them.
             if self._policy.caches_prefixes:
                 request.published = self._pool.publish(
                     request.key, request.pages, request.published, request.verified
                 )
 
-    def _finish(self, draft: _Draft) -> Plan:
+    def _add_drafts(self, sketch: _Sketch) -> None:
+        """They get only what is left: of the budget, and of the pages."""
+        room = min(sketch.budget, MOST_DRAWS - len(sketch.decoding) - len(sketch.chunks))
+        requests, count = self._drafts.choose(sketch.decoding, room)
+        for request in requests:
+            missing = -(-(request.computed + count) // self._pool.page_size) - len(request.pages)
+            if missing > self._pool.available:
+                continue
+            if missing > 0:
+                self._grant(request, self._pool.allocate(missing), sketch)
+            request.computed += count
+            sketch.drafts[request] = count
+
+    def _finish(self, sketch: _Sketch) -> Plan:
         """The order is: decoding requests that share a prefix, other decoding ones, the rest."""
         grouped: list[Request] = []
         shared_prefixes = []
-        for group in find_groups(draft.decoding, self._pool.page_size):
+        for group in find_groups(sketch.decoding, self._pool.page_size):
             shared_prefixes.append(SharedPrefix(len(grouped), len(group.requests), group.length))
             grouped += group.requests
-        decoding = dict.fromkeys(grouped + draft.decoding) if grouped else draft.decoding
-        requests = [*decoding, *draft.chunks]
+        decoding = dict.fromkeys(grouped + sketch.decoding) if grouped else sketch.decoding
+        requests = [*decoding, *sketch.chunks]
+        counts = [1] * len(decoding)
+        if sketch.drafts:
+            counts = [1 + sketch.drafts.get(request, 0) for request in decoding]
         evictions, encodings = self._features.take_work()
         return Plan(
-            admissions=draft.admissions,
-            page_grants=draft.page_grants,
+            admissions=sketch.admissions,
+            page_grants=sketch.page_grants,
             ids=[request.id for request in requests],
             rows=[request.row for request in requests if request.row is not None],
-            counts=[1] * len(decoding) + list(draft.chunks.values()),
+            counts=counts + list(sketch.chunks.values()),
             lengths=[request.computed for request in requests],
             yields=[request.expect_tokens() for request in requests],
             decode_count=len(decoding),
+            draft_count=max(sketch.drafts.values(), default=0),
             shared_prefixes=shared_prefixes,
             evictions=evictions,
             encodings=encodings,

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from twinpod_engine.checkpoint_files import checkpoint_file_names, choose_weight_files
@@ -41,7 +42,14 @@ def fetch_model(
     format, names = choose_weight_files((path.name for path in folder.iterdir()), options)
     if format == "gguf" and flags.tokenizer_mode == "auto":
         source = replace(source, gguf_file=folder / names[0])
-    return source, options
+    return source, replace(options, speculate_model=_fetch_draft(flags, options))
+
+
+def _fetch_draft(flags: ModelFlags, options: EngineOptions) -> str | None:
+    if options.speculate_model is None:
+        return None
+    select = partial(checkpoint_file_names, options=options.of_draft)
+    return str(find_model(options.speculate_model, select, flags.download_dir, None))
 
 
 def _is_file(given: str) -> bool:

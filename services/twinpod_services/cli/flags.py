@@ -147,6 +147,12 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "block_size": ("The tokens in a page: 64 on a GPU, 16 on a CPU.", {"min": 1}),
     "enable_prefix_caching": ("Reuse the KV cache of prompts that begin alike.", {}),
     "enforce_eager": ("Launch every kernel from Python, without CUDA graphs.", {}),
+    "speculate": ("Draft tokens from the prompt and the reply so far.", {}),
+    "speculate_model": (
+        "Draft them with this smaller model: a Hub name or a folder.",
+        {"metavar": "DRAFT"},
+    ),
+    "num_speculative_tokens": ("The most drafts for a request in a step.", {"min": 1, "max": 16}),
     "tensor_parallel_size": ("The ranks to divide the model among, each on a GPU.", {"min": 1}),
     "distributed_executor_backend": (
         "What starts the ranks: this command (mp), torchrun (external_launcher) or a Ray cluster.",

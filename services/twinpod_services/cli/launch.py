@@ -167,8 +167,13 @@ def follow_under_torchrun(
 
 def _fetcher(model: str, flags: ModelFlags, options: EngineOptions) -> Fetch:
     """For a rank on another machine, whose working folder is not ours."""
-    path = Path(model).expanduser().absolute()
-    return partial(fetch_model, str(path) if os.path.exists(path) else model, flags, options)  # noqa: PTH110
+
+    def anchored(name: str) -> str:
+        path = Path(name).expanduser().absolute()
+        return str(path) if os.path.exists(path) else name  # noqa: PTH110
+
+    draft = options.speculate_model and anchored(options.speculate_model)
+    return partial(fetch_model, anchored(model), flags, replace(options, speculate_model=draft))
 
 
 def require_engine_extra() -> None:

@@ -27,15 +27,16 @@ class Monitor:
 
     async def watch(self, switchboard: Switchboard, step_timeout: float) -> NoReturn:
         """Ticks are counted, and not time, so that a pod that was frozen whole can go on."""
-        metrics, preemptions, news, silent_ticks = self._metrics, 0, 0, 0
+        metrics, load, news, silent_ticks = self._metrics, switchboard.load, 0, 0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            load = switchboard.load
+            before, load = load, switchboard.load
             metrics.running.set(load.running_count)
             metrics.waiting.set(load.waiting_count)
             metrics.cache_usage.set(load.used_page_count / max(load.page_count, 1))
-            metrics.preemptions.inc(load.preemption_count - preemptions)
-            preemptions = load.preemption_count
+            metrics.preemptions.inc(load.preemption_count - before.preemption_count)
+            metrics.drafts.inc(load.draft_count - before.draft_count)
+            metrics.accepted_drafts.inc(load.accepted_draft_count - before.accepted_draft_count)
 
             is_silent = switchboard.news_count == news and switchboard.awaits_news
             news, silent_ticks = switchboard.news_count, silent_ticks + 1 if is_silent else 0

@@ -46,6 +46,10 @@ class EngineMetrics:
         self.preemptions = Counter(
             "engine_preemptions", "Requests that lost their pages.", **_shared()
         )
+        self.drafts = Counter("engine_drafts", "Drafted tokens.", **_shared())
+        self.accepted_drafts = Counter(
+            "engine_accepted_drafts", "Those that were right.", **_shared()
+        )
         self.queue_time = Histogram(
             "engine_queue_seconds", "A request's wait.", buckets=_SECONDS, **_shared()
         )

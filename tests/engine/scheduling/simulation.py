@@ -4,6 +4,7 @@ A slot holds a hash of its token and of all before it. A result is a hash of eve
 request's pages lead to. So a page that is shared wrongly, overwritten or not yet filled shows.
 """
 
+import random
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -67,12 +68,14 @@ class SimulatedRunner:
         self.plans = []
         self._policy, self._page_size = policy, page_size
         self._rows, self._cache, self._features = {}, {}, {}
+        self._rng = random.Random(0)
 
     def launch(self, plan):
         self.plans.append(plan)
         self._check_shape(plan)
         self._update_rows(plan)
         self._update_features(plan)
+        self._draft(plan)
         # As in a layer of a model, the whole step writes before any of it reads.
         self._write(plan)
         return Step(plan, self._read(plan))
@@ -85,7 +88,8 @@ class SimulatedRunner:
         assert set(plan.rows) <= set(range(self._policy.row_count))
         assert min(plan.counts) > 0
         assert sum(plan.counts) <= self._policy.token_budget
-        assert set(plan.counts[: plan.decode_count]) <= {1}
+        assert set(plan.counts[: plan.decode_count]) <= {1, 1 + plan.draft_count}
+        assert plan.draft_count <= self._policy.most_drafts
         assert self._policy.causal or (plan.counts == plan.lengths and plan.decode_count == 0)
 
     def _update_rows(self, plan):
@@ -109,6 +113,14 @@ class SimulatedRunner:
             self._features[key] = pixels
         assert sum(key.columns for key in self._features) <= self._policy.image_cache_tokens
 
+    def _draft(self, plan):
+        """Most drafts are right."""
+        for index, yields in zip(plan.rows, plan.yields, strict=True):
+            row = self._rows[index]
+            for position in range(row.computed + 1, row.computed + yields):
+                right = digest(cache_entries(row.tokens[:position]))
+                row.tokens[position:] = [(right + (self._rng.random() < 0.3)) % DRAWN_IDS]
+
     def _write(self, plan):
         written = {}
         for index, count, length in zip(plan.rows, plan.counts, plan.lengths, strict=True):
@@ -119,7 +131,7 @@ class SimulatedRunner:
                     assert self._features[key] == [key.digest]
                 written[self._slot(row, position)] = entries[position]
             row.computed += count
-            assert row.computed == length
+            assert length - self._policy.most_drafts <= row.computed <= length
         assert len(written) == sum(plan.counts)
         self._cache |= written
 
@@ -133,12 +145,14 @@ class SimulatedRunner:
         tokens, embeddings = {}, {}
         for index, yields in zip(plan.rows, plan.yields, strict=True):
             row = self._rows[index]
-            state = digest(self._cache.get(self._slot(row, p)) for p in range(row.computed))
-            if yields:
-                tokens[index] = [state % DRAWN_IDS]
-                row.tokens[row.computed :] = tokens[index]
-            elif row.embeds and row.computed == len(row.tokens):
-                embeddings[index] = [state]
+            held = [self._cache.get(self._slot(row, p)) for p in range(row.computed)]
+            if row.embeds and row.computed == len(row.tokens):
+                embeddings[index] = [digest(held)]
+            for position in range(row.computed + 1 - yields, row.computed + 1):
+                tokens.setdefault(index, []).append(token := digest(held[:position]) % DRAWN_IDS)
+                if position == len(held) or row.tokens[position] != token:
+                    row.computed, row.tokens[position:] = position, [token]
+                    break
         return StepResult(tokens, embeddings)
 
     def _slot(self, row, position):

@@ -34,6 +34,7 @@ class Traffic:
             caches_prefixes=self.causal and rng.random() < 0.85,
             causal=self.causal,
             pools_every_token=rng.random() < 0.5,
+            most_drafts=seed % 3 * 2 * self.causal,
         )
         self.replies, self.cancelled = {}, set()
 
@@ -109,6 +110,8 @@ def test_the_traffic_reaches_every_mechanism(runs):
     assert sum(ending.cached_token_count > 0 for ending in endings) > 500
     assert sum(map(preempts, runs)) > 20
     assert sum(any(plan.shared_prefixes for plan in traffic.plans) for traffic in runs) > 20
+    loads = [traffic.engine.load for traffic in runs]
+    assert sum(0 < load.accepted_draft_count < load.draft_count for load in loads) > 20
 
 
 def test_every_request_gets_what_it_would_alone(runs):

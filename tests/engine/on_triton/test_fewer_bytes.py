@@ -1,0 +1,73 @@
+"""Quantized weights and cache, offloading and drafts, on the Triton kernels."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+
+from tests.engine.driving import generation
+from tests.engine.on_triton.rigs import INTERPRETER, on_gpu_only, save_checkpoint
+from tests.engine.reference import reply_logits
+from twinpod_engine.submission import Sampling
+from twinpod_kernels.quantized import quantize, widen
+
+
+def rounded_to(scheme, checkpoint):
+    exact = copy.deepcopy(checkpoint.exact)
+    for name, weight in exact.named_parameters():
+        if "_proj" in name:  # transformers stacks the experts' in three dimensions
+            rows = weight.data.flatten(0, -2)
+            rows.copy_(widen(quantize(rows, scheme), rows.dtype))
+    return replace(
+        checkpoint, exact=exact, rounded=copy.deepcopy(exact).to(checkpoint.rounded.dtype)
+    )
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "mixtral"])
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "int4"])
+def test_weights_rounded_at_load(machine, start, tmp_path, scheme, architecture):
+    """No step has over 64 tokens, past which Hopper would round those to FP8 too."""
+    if machine is INTERPRETER and (scheme, architecture) != ("int4", "mixtral"):
+        pytest.skip("the kernels' own tests have the other schemes")
+    checkpoint = save_checkpoint(machine, tmp_path, architecture, **machine.decoder_sizes)
+    rig = start(checkpoint, quantization=scheme, max_num_batched_tokens=64)
+    rounded_to(scheme, checkpoint).assert_greedy(rig.serve(generation(machine.tokens(5), 3)))
+
+
+@on_gpu_only
+def test_fp8_throughout_stays_near_the_wide_model(machine, start, tmp_path):
+    """Rounding to three bits of mantissa moves a logit by a few hundredths of their spread."""
+    checkpoint = save_checkpoint(machine, tmp_path, "mistral", **machine.decoder_sizes)
+    rig = start(checkpoint, quantization="fp8", kv_cache_dtype="fp8")
+    [reply] = rig.serve(generation(machine.tokens(30), 40, logprobs=0))
+    logits = reply_logits(checkpoint.exact, reply)
+    expected = logits.log_softmax(1)[range(40), reply.tokens]
+    errors = expected - expected.new_tensor([entry.own for entry in reply.logprobs])
+    assert errors.square().mean().sqrt() < 0.25 * logits.std()
+
+
+@on_gpu_only
+@pytest.mark.parametrize("scheme", [None, "int4"])
+def test_offloaded_weights_change_no_token_and_keep_the_graphs(machine, start, tmp_path, scheme):
+    checkpoint = save_checkpoint(machine, tmp_path, "mistral", **machine.decoder_sizes)
+    rigs = [start(checkpoint, quantization=scheme, cpu_offload_gb=size) for size in (0, 0.005)]
+    resident, offloaded = (rig.serve(generation(machine.tokens(9), 8))[0] for rig in rigs)
+    assert offloaded.tokens == resident.tokens
+    assert rigs[1].replay_count == 2 * len(rigs[1].plans)
+
+
+@pytest.mark.parametrize("source", ["ngram", "model"])
+def test_drafts_are_verified_under_the_graphs(machine, start, tmp_path, source):
+    if machine is INTERPRETER and source == "model":
+        pytest.skip("it launches the same kernels")
+    checkpoint = save_checkpoint(machine, tmp_path, "mistral", **machine.decoder_sizes)
+    options = {"speculate": "ngram"} if source == "ngram" else {"speculate_model": str(tmp_path)}
+    rig = start(checkpoint, num_speculative_tokens=2, **options)
+    repeating = Sampling(temperature=0, logit_bias={5: 9.0, 6: 9.0})
+
+    replies = rig.serve(generation(machine.tokens(2), 9, repeating), generation([7], 5))
+
+    checkpoint.assert_greedy(replies)
+    assert rig.engine.load.accepted_draft_count
+    if machine.device == "cuda":
+        assert rig.replay_count >= len(rig.plans)
