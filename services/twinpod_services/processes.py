@@ -173,6 +173,7 @@ def _run_child(job: Job, log_format: LogFormat, pipe: Connection) -> None:
     try:
         job.run(lambda: pipe.send(None))
     except FATAL_ERRORS as error:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent's answer must not cut the exit.
         pipe.send(str(error))
         sys.exit(1)
 

@@ -42,6 +42,7 @@ def server(seeing_folder):
         threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
         flags = ["--device=cpu", "--served-model-name=base", "--workers=2", "--log-format=json"]
         flags += ["--block-size=4", "--num-gpu-blocks-override=250"]
+        flags += ["--speculate-model", seeing_folder]
         flags.append(f"--otlp-traces-endpoint=http://127.0.0.1:{collector.server_port}/v1/traces")
         with start("serve", seeing_folder, *flags, OTEL_BSP_SCHEDULE_DELAY="50") as server:
             server.spans = collector.spans
@@ -71,6 +72,7 @@ def test_metrics_add_up_over_the_workers_and_the_engine(server):
     assert grew("cached_tokens_total") == sum(usage.cached_token_count for usage in usages) > 0
     for histogram in ("first_token_seconds", "per_token_seconds", "engine_queue_seconds"):
         assert grew(f"{histogram}_count") == 16
+    assert 0 < grew("engine_accepted_drafts_total") <= grew("engine_drafts_total")
     assert (after("requests_in_flight"), after("linked_engines")) == (0, 1)
 
     exported = httpx2.get(f"{server.url}/metrics").text
