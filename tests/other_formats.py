@@ -13,6 +13,7 @@ _NATIVE = [
     ("embed_tokens", "tok_embeddings"),
     ("lm_head", "output"),
     (r"(self_attn|attention)\.(\w)_proj", r"attention.w\2"),
+    ("self_attn", "attention"),
     ("input_layernorm", "attention_norm"),
     ("post_attention_layernorm", "ffn_norm"),
     ("mlp|block_sparse_moe", "feed_forward"),

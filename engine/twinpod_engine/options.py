@@ -12,7 +12,7 @@ Launcher = Literal["auto", "mp", "external_launcher", "ray"]
 # Paths and memory can differ from machine to machine.
 _OF_A_MACHINE = {
     *("weights_file", "encryption_keyfile", "plugin", "speculate_model"),
-    *("gpu_memory_utilization", "cpu_kv_cache_gb", "cpu_offload_gb"),
+    *("gpu_memory_utilization", "cpu_kv_cache_gb"),
 }
 
 

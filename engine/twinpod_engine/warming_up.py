@@ -84,7 +84,9 @@ def warm_up(
     token_bytes = model.cache_bytes + (0 if draft_model is None else draft_model.cache_bytes)
     pool, context_length = _size_cache(model, options, policy, page_size, token_bytes, largest_step)
     runners = build(pool.page_count)
-    has_graphs = model.causal and not options.enforce_eager and setup.ranks.allow_graphs
+    # A graph would keep memory of its own for offloaded weights, and save nothing beside the copy.
+    is_eager = options.enforce_eager or options.cpu_offload_gb > 0
+    has_graphs = model.causal and not is_eager and setup.ranks.allow_graphs
     for runner, ladder in runners.items() if on_gpu else ():
         # Run every kernel once, so that none compiles or loads while serving.
         runner.rehearse([largest])

@@ -40,6 +40,7 @@ def load_model(
     checkpoint = open_checkpoint(folder, options)
     settings = checkpoint.settings
     forms = read_forms(settings)
+    scheme = forms[0].scheme if forms else None
     architecture = model_class(settings.get("architectures") or ())
     whole = read_config(architecture.translate(settings, lambda name: read_json(folder / name)))
     config = whole.get_text_config()
@@ -58,13 +59,12 @@ def load_model(
         context_length=context_length
         or _choose_context_length(options, architecture.longest_context(config), trained_length),
         ranks=ranks,
-        quantization=options.quantization,
+        quantization=options.quantization or (scheme if checkpoint.tensors is None else None),
         has_fp8_cache=options.kv_cache_dtype != "auto",
     )
     model = _build(architecture, setup)
     if options.quantization and not any(layer.is_bulk for layer in matrices_of(model)):
         raise StartError(f"--quantization is for decoders, and not for {architecture.__name__}")
-    scheme = forms[0].scheme if forms and checkpoint.tensors else None
     sizes = {layer: layer.byte_count(scheme) for layer in matrices_of(model)}
     memory.place_weights(sizes, options, device)
     if checkpoint.tensors is None:

@@ -28,6 +28,7 @@ _RENAMES = {
     r"^patch_merger": "multi_modal_projector.patch_merger",
     r"^pre_mm_projector_norm": "multi_modal_projector.norm",
     r"\.qscale_weight$": ".weight_scale_inv",
+    r"\.(k|v|kv)_fake_quantizer\.qscale_act$": r".\1_scale",
     r"\.qscale_act$": ".activation_scale",
 }
 _TOWER_SETTINGS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

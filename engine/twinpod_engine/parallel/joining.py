@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -22,8 +23,10 @@ from twinpod_engine.parallel.ranks import Ranks
 _log = logging.getLogger(__name__)
 
 _PULSE_SECONDS = 0.5
-_SILENCE = timedelta(seconds=30)  # A rank that dies is missed at once. This is for one that hangs.
+_SILENCE = timedelta(seconds=30)  # A rank that dies is missed at once. This is for a frozen one.
 _GRACE_SECONDS = 2  # for the main thread to end by itself, and maybe say why
+_TEARDOWN_SECONDS = 5
+_GATHERING = timedelta(days=1)  # A rank may have the whole model to download first.
 _IDLENESS = timedelta(days=3650)  # Between requests, ranks wait for the next plan.
 
 
@@ -58,6 +61,8 @@ def joined(membership: Membership, options: EngineOptions) -> Iterator[Ranks]:
         raise
     finally:
         leaving.set()
+        if backend == "nccl":  # Its teardown can wait for ever, on a rank that is gone.
+            signal.alarm(_TEARDOWN_SECONDS)
         pulse.join()
 
 
@@ -65,9 +70,13 @@ def _meet(membership: Membership) -> None:
     index, url, store = membership.index, urlsplit(membership.rendezvous), None
     if url.hostname and url.port:  # Left to itself, the store would listen on every address.
         listener = None if index else socket.create_server((url.hostname, url.port)).detach()
-        store = TCPStore(url.hostname, url.port, None, not index, master_listen_fd=listener)
+        store = TCPStore(
+            url.hostname, url.port, None, not index, _GATHERING, master_listen_fd=listener
+        )
     method = None if store else membership.rendezvous
-    dist.init_process_group("gloo", method, world_size=membership.count, rank=index, store=store)
+    dist.init_process_group(
+        "gloo", method, _GATHERING, world_size=membership.count, rank=index, store=store
+    )
 
 
 def _pulse(lifeline: dist.ProcessGroup, leaving: threading.Event, lost: threading.Event) -> None:

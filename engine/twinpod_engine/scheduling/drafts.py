@@ -32,7 +32,7 @@ class Drafts:
 
     def choose(self, decoding: Sequence[Request], room: int) -> tuple[list[Request], int]:
         """Give the requests whose turn it is, and the drafts for each, of `room` in all."""
-        if not self._most or room <= 0:
+        if not self._most or room <= 0 or len(decoding) > MOST_DRAWS // 2:
             return [], 0
         due = [
             request for request in decoding if self._may_draft(request) and self._is_due(request)

@@ -8,7 +8,7 @@ from twinpod_engine.running.sequences import Sequences
 from twinpod_engine.running.transfer import upload
 from twinpod_engine.scheduling.plan import Plan
 
-_COMPARED_TOKENS = 8
+_COMPARED_TOKENS = 8  # a bit for each, in a byte
 
 
 class NgramDrafter:
@@ -17,7 +17,7 @@ class NgramDrafter:
         self._device = sequences.lengths.device
         # Each token outweighs all before it. So the longest match wins, and if the last token is
         # new, as after a changed word, those before it still find the place.
-        self._weights = 2 ** torch.arange(_COMPARED_TOKENS, device=self._device)
+        self._weights = 2 ** torch.arange(_COMPARED_TOKENS, dtype=torch.uint8, device=self._device)
 
     def draft(self, plan: Plan) -> None:
         if not plan.draft_count:
@@ -32,7 +32,7 @@ class NgramDrafter:
         # [rows, places, compared]: the tokens that end at each place
         runs = F.pad(tokens, (_COMPARED_TOKENS - 1, 0), value=-1).unfold(1, _COMPARED_TOKENS, 1)
         ending = runs.gather(1, last[:, :, None].expand(-1, 1, _COMPARED_TOKENS))
-        likeness = ((runs == ending) * self._weights).sum(2)
+        likeness = ((runs == ending) * self._weights).sum(2, dtype=torch.uint8).long()
         places = torch.arange(width, device=self._device)
         best = (likeness * width + places).where(places < last, -1).argmax(1, keepdim=True)
 

@@ -97,6 +97,12 @@ def test_rounding_at_load_leaves_the_head_and_takes_an_adapter(tmp_path, scheme)
     assert_logprobs(adapted, *serve(engine, scored(adapter=engine.adapters["a"])))
 
 
+def test_dummy_weights_take_the_scheme_of_the_config(folder):
+    with editing_json(folder / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8"}
+    assert bulk_bytes(folder, load_format="dummy") == bulk_bytes(folder, quantization="fp8")
+
+
 def test_engines_that_round_differently_have_other_digests(mistral):
     choices = [{}, {"quantization": "fp8"}, {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}]
     assert len({start_on_cpu(mistral.folder, **each).checkpoint_digest for each in choices}) == 4

@@ -6,6 +6,7 @@ from transformers import DynamicCache
 
 from tests.engine.checkpoints import editing_tensors
 from tests.engine.driving import assert_refused, generation, random_tokens, serve, start_on_cpu
+from tests.other_formats import save_as_mistral_does
 
 SCALES = [(0.003, 0.7), (1.3, 0.002)]  # For each layer. The small ones make some codes saturate.
 SPELLINGS = ["{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale"]
@@ -48,6 +49,12 @@ def test_keys_and_values_are_rounded_with_the_checkpoints_scales(mistral, folder
     engine = start_on_cpu(folder, kv_cache_dtype="fp8")
     cache = RoundingCache(SCALES if spelling else [(1, 1)] * 2)
     assert errors(engine, mistral.reference, cache).max() < 1e-4
+
+
+def test_mistrals_layout_has_its_own_names_for_the_scales(mistral, folder):
+    add_scales(folder, "{}_fake_quantizer.qscale_act", SCALES)
+    engine = start_on_cpu(save_as_mistral_does(folder, folder / "native"), kv_cache_dtype="fp8")
+    assert errors(engine, mistral.reference, RoundingCache(SCALES)).max() < 1e-4
 
 
 def test_a_wide_cache_ignores_the_scales_and_holds_fewer_tokens(mistral, folder):
