@@ -8,10 +8,13 @@ import torch
 from benchmarks.speculation import editing_task
 from tests.engine.checkpoints import editing_tensors
 from tests.engine.driving import (
+    Reply,
     assert_refused,
+    drain,
     embedding,
     generation,
     random_tokens,
+    record,
     serve,
     serve_with_preemption,
     spy,
@@ -108,9 +111,15 @@ def test_a_reply_can_fill_the_context_and_be_cached(mistral, source):
 def test_a_request_with_a_grammar_gets_no_drafts_beside_one_that_does(mistral, engine, source):
     def replies(engine):
         engine.learn_vocabulary(VOCABULARY)
-        bound = {"grammar": "start: /[0-9]{30}/", "stop_ids": frozenset({EOS})}
-        serve(engine, generation([5], 1, **bound))  # which compiles it
-        return serve(engine, generation([5], 200, SAMPLINGS[0]), generation([5], 40, **bound))
+        bound = generation([5], 40, grammar="start: /[0-9]{30}/", stop_ids=frozenset({EOS}))
+        free = generation([5], 30, SAMPLINGS[0])
+        both = {each.id: Reply(each) for each in (free, bound)}
+        engine.submit(bound)
+        while not both[bound.id].tokens:  # Its grammar is compiling.
+            record(engine.step(), both)
+        engine.submit(free)
+        drain(engine, both)
+        return list(both.values())
 
     with spy(Runner, "launch") as launch:
         _, bound = drafted = replies(start_on_cpu(mistral.folder, **source))

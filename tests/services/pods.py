@@ -84,7 +84,10 @@ def has_ended(process):
 
 
 def has_loaded_torch(process):
-    return any("libtorch" in region.path for region in process.memory_maps())
+    try:
+        return any("libtorch" in region.path for region in process.memory_maps())
+    except psutil.NoSuchProcess:
+        return False
 
 
 class Pod(ExitStack):

@@ -98,7 +98,8 @@ class Launched(ExitStack):
             command[1:1] = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
             command[4:4] = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         if launcher == "ray":
-            short = self.enter_context(tempfile.TemporaryDirectory())  # for Unix sockets
+            # pytest's folders have names too long for Unix sockets.
+            short = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             node = self._start([sys.executable, "-m", "tests.services.ray_node", short], variables)
             variables["RAY_ADDRESS"] = node.address
             flags.append("--distributed-executor-backend=ray")
