@@ -1,6 +1,7 @@
 """Real models and tokenizer files, and the devices that kernels run on."""
 
 import os
+import signal
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from huggingface_hub import snapshot_download
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # Triton reads this once, when it is imported
         os.environ["TRITON_INTERPRET"] = "1"
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
