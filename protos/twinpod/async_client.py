@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from twinpod import shorthand
 from twinpod.shorthand import PromptLike
-from twinpod.transport import DEFAULT_ADDRESS, bearer, channel_options
+from twinpod.transport import DEFAULT_ADDRESS, bearer, client_options
 from twinpod.v1.adapter_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 from twinpod.v1.adapter_pb2_grpc import AdapterServiceStub
 from twinpod.v1.embed_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
@@ -49,9 +49,9 @@ class AsyncClient:
         if connections < 1:
             raise ValueError(f"connections is {connections}; it must be at least 1")
         self._channels = [
-            grpc.aio.secure_channel(address, credentials, channel_options())
+            grpc.aio.secure_channel(address, credentials, client_options())
             if credentials
-            else grpc.aio.insecure_channel(address, channel_options())
+            else grpc.aio.insecure_channel(address, client_options())
             for _ in range(connections)
         ]
         self._metadata = bearer(api_key)

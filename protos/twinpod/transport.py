@@ -1,5 +1,7 @@
 """The gRPC settings of every hop. gRPC ignores a misspelt option, so tests check the behaviour."""
 
+import json
+
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 64 * 2**20
 
@@ -30,6 +32,27 @@ def channel_options() -> Options:
         ("grpc.dns_min_time_between_resolutions_ms", 1_000),
         # An http_proxy that is set for downloads would also capture calls to loopback.
         ("grpc.enable_http_proxy", 0),
+    ]
+
+
+def client_options() -> Options:
+    """Options for a caller's channel.
+
+    A gRPC server that begins to stop cancels the calls that have arrived but found no handler yet.
+    These are sent again, and so to another pod. A call whose reply has begun never is.
+    """
+    policy = {
+        "retryableStatusCodes": ["CANCELLED"],
+        "maxAttempts": 3,
+        "initialBackoff": "0.05s",
+        "maxBackoff": "0.05s",
+        "backoffMultiplier": 1,
+    }
+    config = {"methodConfig": [{"name": [{}], "retryPolicy": policy}]}
+    return [
+        *channel_options(),
+        ("grpc.service_config", json.dumps(config)),
+        ("grpc.per_rpc_retry_buffer_size", MAX_MESSAGE_BYTES),
     ]
 
 

@@ -27,7 +27,7 @@ class Recorder(health_pb2_grpc.HealthServicer):
 
     def __init__(self):
         self.requests, self.peers = [], set()
-        self.silence = 0
+        self.silence = self.cancels = 0
         self.status = HealthCheckResponse.SERVING
         self.server = grpc.server(ThreadPoolExecutor(8), options=server_options())
         generate_pb2_grpc.add_GenerateServiceServicer_to_server(self, self.server)
@@ -40,6 +40,8 @@ class Recorder(health_pb2_grpc.HealthServicer):
     def record(self, request, context):
         self.requests.append(MessageToDict(request, preserving_proto_field_name=True))
         self.peers.add(context.peer())
+        if len(self.requests) <= self.cancels:
+            context.abort(grpc.StatusCode.CANCELLED, "stopping")
 
     def Watch(self, request, context):
         """grpc_health's threaded servicer deadlocks when one watch ends as another begins."""
@@ -51,6 +53,8 @@ class Recorder(health_pb2_grpc.HealthServicer):
         self.record(request, context)
         yield GenerateResponse(text="a")
         time.sleep(self.silence)
+        if request.cache_salt == "cancel":
+            context.abort(grpc.StatusCode.CANCELLED, "midway")
         yield GenerateResponse(text="b")
 
     def Embed(self, request, context):
@@ -154,6 +158,21 @@ def test_the_async_client_makes_the_same_calls(recorder):
 
     assert asyncio.run(call()) == (["a", "b"], [7], "xx")
     assert len(recorder.peers) == 2
+
+
+@pytest.mark.parametrize("size", [1, 2**20])
+def test_a_call_that_the_server_cancels_unanswered_is_sent_again(client, recorder, size):
+    recorder.cancels = 2
+    assert [part.text for part in client.generate("x" * size)] == ["a", "b"]
+    assert len(recorder.requests) == 3
+
+
+def test_a_reply_that_has_begun_is_not_repeated(client, recorder):
+    stream = client.generate("Hi", cache_salt="cancel")
+    assert next(stream).text == "a"
+    with pytest.raises(grpc.RpcError, match="midway"):
+        next(stream)
+    assert len(recorder.requests) == 1
 
 
 def test_waiting_ends_when_the_server_is_serving_or_time_is_up(client, recorder):

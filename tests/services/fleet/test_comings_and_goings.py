@@ -175,6 +175,8 @@ def test_a_rolling_restart_of_every_pod_under_load_fails_no_call(small_folder, s
                 group[index] = restart(index)
                 for pod in pods:
                     wait_for_engines(pod, 2)
+                # The client takes up to a second to find a pod again.
+                eventually(lambda: all(metrics_of(pod.url)("requests_total") for pod in pods))
 
 
 def test_a_third_pod_behind_one_name_gets_traffic(small_folder, stack):
