@@ -150,33 +150,45 @@ def test_sigterm_lets_both_pods_finish_their_calls(small_folder, stack):
 
 @pytest.mark.slow
 def test_a_rolling_restart_of_every_pod_under_load_fails_no_call(small_folder, stack):
-    """The first engine drains. The second has no time to, so its streams move."""
-    engine_ports, ports = [free_port(), free_port()], [free_port(), free_port()]
-    flags = [*(f"--engine=127.0.0.1:{port}" for port in engine_ports), "--drain-timeout=60"]
+    """The first engine drains. The second has no time to, so its streams move.
+
+    As on Kubernetes, a tokenizer pod is in DNS once it is ready, and only then does an old one go.
+    """
+    engine_ports, port, published = [free_port(), free_port()], free_port(), []
+    flags = [*(f"--engine=127.0.0.1:{each}" for each in engine_ports), "--drain-timeout=60"]
 
     def start_engine(index):
         return stack.enter_context(
             start_scripted_engine(small_folder, engine_ports[index], drain_timeout=60 * (1 - index))
         )
 
-    def start_pod(index):
-        # A pod listens before it is ready. This client, unlike a proxy, checks no health.
-        return stack.enter_context(start("tokenizer", *flags, port=ports[index]))
-
-    engines, pods = [start_engine(0), start_engine(1)], [start_pod(0), start_pod(1)]
-    for pod in pods:
+    def start_pod(host):
+        pod = stack.enter_context(start("tokenizer", *flags, f"--host={host}", port=port))
         wait_for_engines(pod, 2)
-    client = stack.enter_context(Client("ipv4:" + ",".join(pod.address for pod in pods)))
-    with load_on(client):
-        for group, restart in ((engines, start_engine), (pods, start_pod)):
-            for index in (0, 1):
-                group[index].process.terminate()
-                assert group[index].process.wait() == 0
-                group[index] = restart(index)
-                for pod in pods:
-                    wait_for_engines(pod, 2)
-                # The client takes up to a second to find a pod again.
-                eventually(lambda: all(metrics_of(pod.url)("requests_total") for pod in pods))
+        published.append(host)
+        return pod
+
+    def stop(pod):
+        pod.process.terminate()
+        assert pod.process.wait() == 0
+
+    def replace_pod(old, host):
+        new = start_pod(host)
+        published.pop(0)
+        stop(old)
+        eventually(lambda: metrics_of(new.url)("requests_total"))
+
+    engines = [start_engine(0), start_engine(1)]
+    pods = [start_pod("127.0.0.2"), start_pod("127.0.0.3")]
+    resolver = stack.enter_context(dns_server(published))
+    with Client(f"dns://{resolver}/pods.test.:{port}") as client, load_on(client):
+        for index, engine in enumerate(engines):
+            stop(engine)
+            start_engine(index).wait_for_output("is ready")
+            for pod in pods:
+                wait_for_engines(pod, 2)
+        replace_pod(pods[0], "127.0.0.4")
+        replace_pod(pods[1], "127.0.0.5")
 
 
 def test_a_third_pod_behind_one_name_gets_traffic(small_folder, stack):
