@@ -26,11 +26,11 @@ def place_weights(
         if layer.is_bulk and offloaded + size <= allowed:
             layer.storage.is_offloaded = True
             offloaded += size
-    check_weights_fit(offloaded, torch.device("cpu"))
-    check_weights_fit(sum(sizes.values()) - offloaded, device)
+    _check_weights_fit(offloaded, torch.device("cpu"))
+    _check_weights_fit(sum(sizes.values()) - offloaded, device)
 
 
-def check_weights_fit(weight_bytes: int, device: torch.device) -> None:
+def _check_weights_fit(weight_bytes: int, device: torch.device) -> None:
     if device.type == "cuda":
         free, kind = torch.cuda.mem_get_info(device)[0], "GPU memory"
     else:

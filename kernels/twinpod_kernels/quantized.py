@@ -12,8 +12,8 @@ Scheme = Literal["fp8", "int8", "int4"]
 BITS: dict[Scheme, int] = {"fp8": 8, "int8": 8, "int4": 4}
 FP8 = torch.float8_e4m3fn
 FP8_LIMIT = 448.0
+LEAST_SCALE = 1e-30
 _LARGEST_GROUP = 128  # The kernels take a power of two up to this, or a whole row.
-_LEAST_SCALE = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,14 +100,13 @@ def quantize(matrix: Tensor, scheme: Scheme) -> Quantized:
         group = gcd(inputs, _LARGEST_GROUP)
         groups = matrix.float().reshape(outputs, -1, group)
         low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
-        scales = ((high - low) / 15).clamp(min=_LEAST_SCALE)
+        scales = ((high - low) / 15).clamp(min=LEAST_SCALE)
         zeros = (-low / scales).round()
-        pairs = (groups / scales).round_().add_(zeros).clamp_(0, 15).byte().view(outputs, -1, 2)
-        codes = pairs[:, :, 0] | pairs[:, :, 1] << 4
+        codes = pack_nibbles((groups / scales).round_().add_(zeros).clamp_(0, 15).byte().flatten(1))
         return Quantized(scheme, codes, scales[:, :, 0], zeros[:, :, 0].byte(), group)
 
     limit = FP8_LIMIT if scheme == "fp8" else 127
-    scales = (matrix.abs().amax(1, True).float() / limit).clamp(min=_LEAST_SCALE)
+    scales = (matrix.abs().amax(1, True).float() / limit).clamp(min=LEAST_SCALE)
     values = matrix / scales
     codes = to_fp8(values) if scheme == "fp8" else values.round_().add_(128).byte()
     return Quantized(scheme, codes, scales, None, inputs)
@@ -116,6 +115,10 @@ def quantize(matrix: Tensor, scheme: Scheme) -> Quantized:
 def to_fp8(values: Tensor) -> Tensor:
     """Give uint8, which every GPU can hold. What is too large gets the largest code."""
     return values.clamp(-FP8_LIMIT, FP8_LIMIT).to(FP8).view(torch.uint8)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def unpack_nibbles(octets: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from twinpod_kernels.launch_triton import await_inputs, launch
 from twinpod_kernels.quantized import Quantized
 
 FP8_LIMIT = tl.constexpr(quantized.FP8_LIMIT)
+LEAST_SCALE = tl.constexpr(quantized.LEAST_SCALE)
 
 
 class Stored(NamedTuple):
@@ -158,6 +159,6 @@ def _quantize_tokens(
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_inputs()
     values = tl.load(x + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)) / FP8_LIMIT, 1e-30)
+    scale = tl.maximum(tl.max(tl.abs(values)) / FP8_LIMIT, LEAST_SCALE)
     tl.store(scales + token, scale)
     tl.store(codes + token * WIDTH + columns, to_fp8(values / scale), columns < WIDTH)

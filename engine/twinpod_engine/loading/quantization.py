@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from twinpod_engine.errors import StartError
-from twinpod_kernels.quantized import BITS, FP8, Quantized, Scheme, unpack_nibbles
+from twinpod_kernels.quantized import BITS, FP8, Quantized, Scheme, pack_nibbles, unpack_nibbles
 
 _SCHEMES: dict[str, Scheme] = {"float8": "fp8", "int8": "int8", "int4": "int4"}
 _FORMATS = [f"{kind}-quantized" for kind in ("float", "int", "naive", "pack")]
@@ -152,7 +152,7 @@ def _read_as(form: Form, pieces: Mapping[str, Tensor]) -> Quantized | None:
 
     if codes.dtype == torch.int8:  # a code in each byte, even where it has 4 bits
         codes = _unsigned(codes, bits)
-        codes = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+        codes = codes if bits == 8 else pack_nibbles(codes)
     codes = codes.view(torch.uint8)[:, : inputs * bits // 8]
     zeros = None if zeros is None else for_each_row(zeros)
     return Quantized(form.scheme, codes, for_each_row(scale.float()), zeros, columns)

@@ -65,6 +65,12 @@ class Plan:
     encodings: Sequence[Encoding] = ()
     adapter_loads: Sequence[tuple[int, Adapter]] = ()  # each with the slot that it takes
 
+    @property
+    def drafted(self) -> dict[int, int]:
+        """The `lengths` of the requests that have drafts, by row."""
+        entries = zip(self.rows, self.lengths, self.yields, strict=True)
+        return {row: length for row, length, yields in entries if yields > 1}
+
 
 class Masks(NamedTuple):
     """The tokens that grammars allow in a step."""

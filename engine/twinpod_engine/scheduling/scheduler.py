@@ -168,7 +168,7 @@ class Scheduler:
         """Get the pages for its known tokens, from newer requests if none is left."""
         if request.row is None:  # an older request has just taken its pages
             return False
-        missing = self._missing_pages(request, len(request.pages))
+        missing = self._missing_pages(request.inputs, len(request.pages))
         while self._pool.available < missing:
             newest = next(reversed(self._running.values()))
             self._preempt(newest)
@@ -190,7 +190,7 @@ class Scheduler:
         if request.adapter and not self._adapters.has_room(request.adapter):
             return False
         prefix = self._cached_prefix(request)
-        missing = self._missing_pages(request, len(prefix))
+        missing = self._missing_pages(request.inputs, len(prefix))
         # Leaving a page for each running request keeps the newcomer from being preempted at once.
         if missing + self._pool.count_idle(prefix) + len(self._running) > self._pool.available:
             return False
@@ -232,8 +232,8 @@ class Scheduler:
             return []
         return self._pool.find(request.key, request.skippable)
 
-    def _missing_pages(self, request: Request, held: int) -> int:
-        return -(-request.inputs // self._pool.page_size) - held
+    def _missing_pages(self, tokens: int, held: int) -> int:
+        return -(-tokens // self._pool.page_size) - held
 
     def _grant(self, request: Request, pages: list[int], sketch: _Sketch) -> None:
         assert request.row is not None
@@ -263,7 +263,7 @@ class Scheduler:
         room = min(sketch.budget, MOST_DRAWS - len(sketch.decoding) - len(sketch.chunks))
         requests, count = self._drafts.choose(sketch.decoding, room)
         for request in requests:
-            missing = -(-(request.computed + count) // self._pool.page_size) - len(request.pages)
+            missing = self._missing_pages(request.computed + count, len(request.pages))
             if missing > self._pool.available:
                 continue
             if missing > 0:

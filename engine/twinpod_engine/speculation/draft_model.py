@@ -33,8 +33,7 @@ class ModelDrafter:
         for admission in plan.admissions:
             self._admissions[admission.row] = admission
             self._lags[admission.row] = admission.computed
-        entries = zip(plan.rows, plan.lengths, plan.yields, strict=True)
-        lengths = {row: length - plan.draft_count for row, length, yields in entries if yields > 1}
+        lengths = {row: length - plan.draft_count for row, length in plan.drafted.items()}
         if lengths:
             self._catch_up(lengths)
             for step in range(1, plan.draft_count):
@@ -65,7 +64,7 @@ class ModelDrafter:
             yield entries
 
     def _run(self, entries: list[tuple[int, int, int, int]]) -> None:
-        """Each entry is a row with its count, length and yield. No result comes to the host."""
+        """Each entry is a row with its count, length and yield. The host waits for no result."""
         rows, counts, lengths, yields = zip(*entries, strict=True)
         newcomers = (self._admissions.pop(row) for row in rows if row in self._admissions)
         plan = Plan(

@@ -22,8 +22,7 @@ class NgramDrafter:
     def draft(self, plan: Plan) -> None:
         if not plan.draft_count:
             return
-        entries = zip(plan.rows, plan.lengths, plan.yields, strict=True)
-        drafted = {row: length for row, length, yields in entries if yields > 1}
+        drafted = plan.drafted
         width = max(drafted.values())
         rows = upload(np.array([*drafted], np.int32), self._device)
         tokens = self._sequences.tokens.cells[:, :width].index_select(0, rows)
@@ -37,9 +36,8 @@ class NgramDrafter:
         best = (likeness * width + places).where(places < last, -1).argmax(1, keepdim=True)
 
         steps = torch.arange(plan.draft_count, device=self._device)
-        drafts = tokens.gather(
-            1, best + 1 + steps % (last - best)
-        )  # A short loop goes round again.
+        # A short loop goes round again.
+        drafts = tokens.gather(1, best + 1 + steps % (last - best))
         positions = (last + 1 + steps).flatten()
         self._sequences.append(
             rows.repeat_interleave(plan.draft_count), positions, drafts.flatten()
