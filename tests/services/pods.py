@@ -50,6 +50,7 @@ def free_port():
 def environment(changes):
     folders = ["protos", "tokenizers", "kernels", "engine", "services"]
     path = [changes.get("PYTHONPATH"), *(str(ROOT / folder) for folder in folders)]
+    path.append(os.environ.get("PYTHONPATH"))
     # Several pods share the cores, where PyTorch's threads would spin while waiting for each other.
     ours = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
     return os.environ | {"TWINPOD_HTTP_PORT": "0", "TWINPOD_DRAIN_TIMEOUT": "0"} | changes | ours
