@@ -4,6 +4,7 @@ import asyncio
 import gc
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import threading
@@ -45,6 +46,8 @@ class Job:
 def prepare_process(log_format: LogFormat) -> None:
     """Log to standard error, and let a stop signal unwind the main thread."""
     start_logging(log_format)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each HTTP stream takes a socket.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
     for number in STOP_SIGNALS:
         signal.signal(number, _unwind)
 
