@@ -22,7 +22,7 @@ class Matchers:
         self._compiler = compiler
         self._compiling_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammars")
         self._copying_thread = ThreadPoolExecutor(1, thread_name_prefix="known-grammars")
-        self._masking_threads = LLExecutor(_THREADS)
+        self._masking_threads = LLExecutor()  # on most of the cores
         self._compiling: dict[int, Future[LLMatcher]] = {}
         self._matchers: dict[int, LLMatcher] = {}
 

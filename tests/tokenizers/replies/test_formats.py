@@ -110,6 +110,14 @@ def test_reasoning_is_free_before_a_formatted_answer_or_a_call(name, tokenizer_o
     assert takes(tokenizer, grammar, ids_of(tokenizer, f"Hm.{closer}aa"))
 
 
+def test_white_space_in_json_is_bounded(tokenizer_of):
+    tokenizer = tokenizer_of("tekken")
+    shape = shape_of(tokenizer, tools=(), tool_parser=None)
+    grammar = reply_grammar(shape, JsonSchema('{"type": "array"}'), must_call=False)
+    taken = [takes(tokenizer, grammar, ids_of(tokenizer, f"[{' ' * n}1]")) for n in (32, 33)]
+    assert taken == [True, False]
+
+
 @pytest.mark.parametrize("name", ["tekken", "sentencepiece-v3", "smollm", "llama"])
 @pytest.mark.parametrize(
     ("answer", "pattern"),
