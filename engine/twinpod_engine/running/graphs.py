@@ -63,7 +63,9 @@ def capture(launches: Sequence[Callable[[], Tensor]], subject: str) -> list[Grap
             launch()  # Kernels load on first use, which no graph may do.
             recording = torch.cuda.CUDAGraph()
             recording.capture_begin(pool, capture_error_mode="thread_local")
-            graphs.append(Graph(recording, launch()))
-            recording.capture_end()
+            try:
+                graphs.append(Graph(recording, launch()))
+            finally:  # A capture that is left open makes every later call to CUDA fail.
+                recording.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
     return graphs[::-1]

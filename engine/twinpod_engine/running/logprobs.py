@@ -74,6 +74,13 @@ class Scorer:
         if isinstance(task, Generation) and (task.logprobs, task.prompt_logprobs) != (None, None):
             self._tasks[admission.row] = task, admission.prompt_length
 
+    def rehearse(self) -> None:
+        """The head can get more states from here than from any step of the sampler."""
+        setup = self._model.setup
+        states = setup.parameter(_TOKENS_AT_ONCE, setup.config.hidden_size).data.zero_()
+        for halvings in range(_TOKENS_AT_ONCE.bit_length()):
+            self._model.logits(states[: _TOKENS_AT_ONCE >> halvings])
+
     def spans(self, plan: Plan) -> list[Span]:
         if not self._tasks or self._tasks.keys().isdisjoint(plan.rows):
             return []

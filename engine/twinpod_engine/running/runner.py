@@ -146,6 +146,8 @@ class Runner:
             states = self._forward.rehearse(size)
             if self._sampler:
                 self._sampler.rehearse(states)
+        if self._scorer:
+            self._scorer.rehearse()
 
     @torch.inference_mode()
     def capture(self, sizes: Sequence[StepSize]) -> None:
