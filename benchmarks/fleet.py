@@ -26,6 +26,8 @@ from twinpod import AsyncClient
 _CONNECTIONS = 64  # The kernel deals them to workers by hash, and fewer would fall unevenly.
 _CHAT = [{"role": "user", "content": "The river bends twice before it reaches the mill. " * 50}]
 _QUEUE_LIMIT = 100
+_STREAMS = 256  # for each worker, so that the engine always offers more than the workers can take
+_TOKENIZING_SECONDS = 5
 
 
 @contextmanager
@@ -42,8 +44,8 @@ def scaling(folder: Path, workers: int, clients: int) -> None:
     with fleet(folder, workers, step_seconds=0.005) as (pod, engine):
         loads = {
             "Tokenize calls": partial(_tokenize, pod.address, clients),
-            "tokens over gRPC": partial(_stream, pod.address, clients),
-            "tokens over HTTP": partial(_stream, pod.url, clients),
+            "tokens over gRPC": partial(_stream, pod.address, _STREAMS * workers, clients),
+            "tokens over HTTP": partial(_stream, pod.url, _STREAMS * workers, clients),
         }
         for label, load in loads.items():
             ours, engines = _core_seconds(pod), _core_seconds(engine)
@@ -101,8 +103,8 @@ async def memory(pod: Pod, engine: Pod) -> None:
 
 def _tokenize(address: str, processes: int) -> tuple[float, float]:
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        share = partial(_tokenize_for, 10, _CONNECTIONS // processes)
-        return sum(pool.map(share, [address] * processes)), 10
+        share = partial(_tokenize_for, _TOKENIZING_SECONDS, _CONNECTIONS // processes)
+        return sum(pool.map(share, [address] * processes)), _TOKENIZING_SECONDS
 
 
 def _tokenize_for(seconds: float, connections: int, address: str) -> int:
@@ -121,8 +123,9 @@ def _tokenize_for(seconds: float, connections: int, address: str) -> int:
     return uvloop.run(run())
 
 
-def _stream(address: str, processes: int) -> tuple[float, float]:
-    flags = ["--concurrency=256", "--requests=1024", "--prompt-words=500", "--reply-tokens=256"]
+def _stream(address: str, streams: int, processes: int) -> tuple[float, float]:
+    flags = [f"--concurrency={streams}", f"--requests={2 * streams}"]
+    flags += ["--prompt-words=500", "--reply-tokens=256"]
     flags += [f"--processes={processes}", f"--connections={_CONNECTIONS // processes}", "--json"]
     figures = json.loads(subprocess.check_output([*TWINPOD, "bench", address, *flags]))
     return figures["reply_tokens"], figures["seconds"]

@@ -47,7 +47,7 @@ class ScriptedEngine:
         }
         self.capabilities = Capabilities(**usual | given)
         self.most_requests = most_requests
-        self.step_seconds = step_seconds
+        self.step_seconds, self.stepped_at = step_seconds, 0
         self.adapters = {name: f"digest of {name}" for name in adapters}
         self.running = {}
         self.endings = []
@@ -77,7 +77,10 @@ class ScriptedEngine:
             raise RuntimeError("the scripted engine crashed")
         if "hang" in salts:
             time.sleep(3600)
-        time.sleep(0.02 if "slow" in salts else self.step_seconds)
+        # As on a GPU, the host's work overlaps with the step.
+        due = self.stepped_at + self.step_seconds
+        time.sleep(0.02 if "slow" in salts else max(due - time.monotonic(), 0))
+        self.stepped_at = time.monotonic()
         tokens = [
             (id, new)
             for id, (submission, reply) in list(self.running.items())
