@@ -70,14 +70,14 @@ def _attend(
     shape = HeadShape(heads, len(keys), head_size, queries.element_size())
     width = max(triton.next_power_of_2(head_size), 16)
     alibi = (1 << reach.alibi_heads.bit_length()) // 2, reach.first_head if reach.alibi_heads else 0
-    tile_count, split_count = len(batch.tiles), len(batch.splits)
+    tile_count, split_count, in_fp8 = len(batch.tiles), len(batch.splits), keys.dtype == FP8_CACHE
     out = queries.new_empty(queries.shape)
     partials = out.new_empty(shape.partial_count(split_count), heads, width + 4, dtype=torch.float)
     strides = queries.stride(0), batch.page_table.stride(0)
     operands = Operands(
         *(queries, keys, values, out, partials, batch.rows, batch.positions, batch.page_table),
         keys.stride(0),
-        tuple(reach.cache_scales) if keys.dtype == FP8_CACHE else None,
+        tuple(reach.cache_scales) if in_fp8 else None,
         *map(tl.constexpr, (heads, shape.group, *strides, width)),
     )
 
@@ -93,10 +93,10 @@ def _attend(
         )
 
     if tile_count:
-        pipeline = tile_pipeline(shape, tile_count, current_gpu())
+        pipeline = tile_pipeline(shape, tile_count, in_fp8, current_gpu())
         run(_attend_tiles, batch.tiles, pipeline, shape.tile_rows)
     if split_count:
-        pipeline = split_pipeline(shape, split_count, current_gpu())
+        pipeline = split_pipeline(shape, split_count, in_fp8, current_gpu())
         merging = arrival_counters(out.device), len(partials) - split_count
         rows = triton.next_power_of_2(shape.group)
         run(_attend_splits, batch.splits, pipeline, *merging, rows, pipeline.prefetch)
@@ -237,7 +237,9 @@ def _load_queries(
     starts = tokens.to(tl.int64) * operands.QUERY_STRIDE + heads * layout.HEAD_SIZE
     queries = tl.load(operands.queries + starts[:, None] + dims, dims < layout.HEAD_SIZE, 0.0)
     if operands.scales is not None:
-        queries = (queries.to(tl.float32) * operands.scales[0]).to(queries.dtype)
+        # FP8 becomes float16 in a quarter of the instructions that bfloat16 takes.
+        DTYPE: tl.constexpr = tl.float16 if queries.dtype == tl.bfloat16 else queries.dtype
+        queries = (queries.to(tl.float32) * operands.scales[0]).to(DTYPE)
     return queries
 
 

@@ -84,7 +84,8 @@ def test_a_cache_in_fp8_is_read_with_its_scales(check):
 
 
 @pytest.mark.slow
-def test_every_pipeline_gives_the_same_result(bench, check):
+@pytest.mark.parametrize("scales", [None, CacheScales(0.7, 3.0)], ids=["wide", "fp8"])
+def test_every_pipeline_gives_the_same_result(bench, check, scales):
     """Padding is what a larger graph adds, and the count of items picks the pipeline."""
     from twinpod_kernels.attention_pipelines import split_pipeline, tile_pipeline
     from twinpod_kernels.launch_triton import current_gpu
@@ -92,12 +93,13 @@ def test_every_pipeline_gives_the_same_result(bench, check):
     heads, gpu = (8, 4, 128 if bench.on_gpu and bench.dtype.itemsize == 2 else 16), current_gpu()
     requests = [(1, 700), (1, 333), (1, 1500), (150, 290)]
 
-    batches = [check(requests, 3, [(0, 2, 320)], heads, padding=n) for n in (0, 100, 300)]
+    shared = [(0, 2, 320)]
+    batches = [check(requests, 3, shared, heads, padding=n, scales=scales) for n in (0, 100, 300)]
 
-    shape = HeadShape(*heads, bench.dtype.itemsize)
-    tiles = {tile_pipeline(shape, len(batch.tiles), gpu) for batch in batches}
-    splits = {split_pipeline(shape, len(batch.splits), gpu) for batch in batches}
-    assert (len(tiles), len(splits)) == ((2, 3) if gpu.roomy else (1, 1))
+    shape, in_fp8 = HeadShape(*heads, bench.dtype.itemsize), scales is not None
+    tiles = {tile_pipeline(shape, len(batch.tiles), in_fp8, gpu) for batch in batches}
+    splits = {split_pipeline(shape, len(batch.splits), in_fp8, gpu) for batch in batches}
+    assert (len(tiles), len(splits)) == ((1 if in_fp8 else 2, 3) if gpu.roomy else (1, 1))
 
 
 @pytest.mark.parametrize("seed", range(3))
