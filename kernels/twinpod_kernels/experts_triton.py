@@ -17,7 +17,7 @@ from twinpod_kernels.experts import Experts
 from twinpod_kernels.launch_triton import await_inputs, current_gpu, launch
 from twinpod_kernels.linear import Weights
 from twinpod_kernels.product_tiles import choose_expert_tile
-from twinpod_kernels.quantized_triton import Stored, decode, rescale, stored
+from twinpod_kernels.quantized_triton import Stored, decode, row_scales, stored
 
 LOWEST_LOGIT = tl.constexpr(-1e30)
 
@@ -145,7 +145,7 @@ def _multiply(
         if matrices.scales is not None:
             tile = tl.trans(decode(matrices, tl.trans(tile), rows[:, None], start).to(values.dtype))
         total = tl.dot(values, tile, total, input_precision="ieee")
-    total = rescale(matrices, total, rows[None, :])
+    total *= row_scales(matrices, rows[None, :])
 
     PAIRS: tl.constexpr = BLOCK_OUTPUTS // 2
     left, right = tl.split(tl.reshape(total, (BLOCK_VISITS, PAIRS, 2)))

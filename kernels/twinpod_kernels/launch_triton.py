@@ -22,7 +22,7 @@ class Gpu:
     multiprocessors: int
     shared_bytes: int  # the most that one program may have
     chains_launches: bool  # programmatic dependent launch, from Hopper on
-    fast_fp8: bool = False  # products in FP8 with a scale for each row, on Hopper
+    is_hopper: bool = False  # the only kind that the tall product is sized for
 
     @property
     def roomy(self) -> bool:
@@ -40,7 +40,7 @@ def current_gpu() -> Gpu:
         multiprocessors=properties["multiprocessor_count"],
         shared_bytes=properties["max_shared_mem"],
         chains_launches=driver.get_current_target().arch >= 90,
-        fast_fp8=driver.get_current_target().arch == 90,
+        is_hopper=driver.get_current_target().arch == 90,
     )
 
 
@@ -74,6 +74,13 @@ def await_inputs() -> None:
     """
     if tl.target_info.cuda_capability_geq(9, 0):
         gdc_wait()
+    admit_next()
+
+
+@triton.jit
+def admit_next() -> None:
+    """Let the kernel behind start, even if the one in front still runs."""
+    if tl.target_info.cuda_capability_geq(9, 0):
         gdc_launch_dependents()
 
 

@@ -8,21 +8,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinpod_kernels.launch_triton import await_inputs, launch
+from twinpod_kernels.launch_triton import admit_next, await_inputs, launch
 from twinpod_kernels.lora import LowRank
+from twinpod_kernels.product_tiles import MOST_TOKENS
 
-_FEW_TOKENS = 128  # up to here the time is that of reading the adapters, so more programs share it
+_FEW_TOKENS = 512  # up to here the time is that of reading the adapters, so more programs share it
 
 
 def add_low_rank(out: Tensor, x: Tensor, update: LowRank, slots: Tensor) -> None:
+    """Call this straight after the product of `x`, which the shrink can then run beside."""
     slot_count, parts, most_rank, inputs = update.down.shape
-    few = len(x) <= _FEW_TOKENS
-    block_tokens, splits = (32, 8) if few else (64, 1)
+    beside = len(x) <= MOST_TOKENS  # Ours lets the next kernel start only once `x` is whole.
+    block_tokens, splits = 32 if beside else 64, 4 if len(x) <= _FEW_TOKENS else 1
     block = min(128, 16384 // (most_rank * x.element_size()))
     narrow = x.new_empty(splits, len(x), parts, most_rank, dtype=torch.float32)
     programs = triton.cdiv(len(x), block_tokens) * slot_count
     shared = narrow, slots, update.ranks, len(x), slot_count, most_rank, splits, block_tokens, block
-    launch(_shrink, (programs, parts, splits), x, update.down, inputs, *shared, num_stages=2)
+    launch(_shrink, (programs, parts, splits), x, update.down, inputs, beside, *shared)
     grid = programs, parts, triton.cdiv(update.widest, block)
     launch(_expand, grid, out, update.up, update.bounds, out.shape[1], *shared)
 
@@ -49,6 +51,7 @@ def _shrink(
     x: tl.tensor,
     down: tl.tensor,
     INPUTS: tl.constexpr,
+    BESIDE: tl.constexpr,
     narrow: tl.tensor,
     slots: tl.tensor,
     ranks: tl.tensor,
@@ -62,19 +65,21 @@ def _shrink(
     """One program multiplies its tokens with one part's `down`, over one split of the inputs."""
     part, parts, split = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
     slot, tokens, mine, rank = _assignment(slots, ranks, token_count, SLOTS, BLOCK_TOKENS)
-    await_inputs()
-    if rank == 0:
-        return
+    if BESIDE:
+        admit_next()
+    else:
+        await_inputs()
     lanes = tl.arange(0, RANK)[None, :]
     rows = down + ((slot * parts + part) * RANK + lanes) * INPUTS
     total = tl.zeros((BLOCK_TOKENS, RANK), tl.float32)
-    for start in range(split * BLOCK, INPUTS, SPLITS * BLOCK):
+    for start in range(split * BLOCK, tl.where(rank > 0, INPUTS, 0), SPLITS * BLOCK):
         inputs = start + tl.arange(0, BLOCK)
         values = tl.load(
             x + tokens * INPUTS + inputs[None, :], mine & (inputs[None, :] < INPUTS), 0.0
         )
         tile = tl.load(rows + inputs[:, None], (lanes < rank) & (inputs[:, None] < INPUTS), 0.0)
         total = tl.dot(values, tile, total, input_precision="ieee")
+    await_inputs()  # The product may still be using the memory of `narrow`.
     tl.store(narrow + ((split * token_count + tokens) * parts + part) * RANK + lanes, total, mine)
 
 

@@ -1,14 +1,18 @@
-"""The rule that sizes the fused product's tiles. Nothing is tuned at start."""
+"""The rules that size the products' tiles. Nothing is tuned at start."""
 
 from dataclasses import dataclass, replace
 from functools import cache
 
+from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from twinpod_kernels.epilogue import Epilogue, Gate, RopeAndCache
 from twinpod_kernels.launch_triton import Gpu
+from twinpod_kernels.quantized import Quantized
 
 MOST_TOKENS = 64  # past this, cuBLAS is faster
 _MOST_TOKENS_BEFORE_WIDENING = 256
+_TALL_SHAPES = (128, 256), (128, 128), (64, 128), (64, 64)  # tokens and outputs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,26 +47,73 @@ def choose_tile(tokens: int, outputs: int, inputs: int, element_size: int, gpu: 
     return _fitted(tile, element_size, gpu)
 
 
-@cache
 def choose_quantized_tile(
-    tokens: int, outputs: int, inputs: int, element_size: int, gpu: Gpu, must_widen: bool
+    tokens: int, matrix: Quantized, element_size: int, gpu: Gpu
 ) -> Tile | None:
     """Widening a matrix for cuBLAS moves twice its wide size, so the fused product goes further."""
-    if must_widen and tokens <= _MOST_TOKENS_BEFORE_WIDENING:
-        tokens = min(tokens, MOST_TOKENS)
-    tile = choose_tile(tokens, outputs, inputs, element_size, gpu)
-    if tile and tokens == 1 and inputs >= 4096:  # Twice the rows keep as many bytes in flight.
-        return replace(tile, outputs=2 * tile.outputs)
-    return tile
+    if tokens == 1 and matrix.shape[1] % 8 == matrix.group % 8 == 0:  # It reads whole words.
+        return _coded_vector_tile(matrix, gpu)
+    if tokens <= _MOST_TOKENS_BEFORE_WIDENING:
+        tokens = min(max(tokens, 2), MOST_TOKENS)
+    tile = choose_tile(tokens, *matrix.shape, element_size, gpu)
+    # A program widens and multiplies in turn, so a multiprocessor needs several to stay busy.
+    if tile and tile.splits > 1:
+        tile = replace(tile, inputs=2 * tile.inputs, splits=4, stages=3)
+    return tile and _fitted(replace(tile, outputs=64), element_size, gpu)
 
 
 def _vector_tile(outputs: int, inputs: int) -> Tile:
     if inputs < 4096:  # over in microseconds, so every weight is asked for at once
-        width = min(next_power_of_2(inputs), 1024)
-        return Tile(tokens=1, outputs=min(8192 // width, 32), inputs=width, prefetch=4096)
-    if outputs > inputs:
-        return Tile(tokens=1, outputs=2, inputs=1024)
-    return Tile(tokens=1, outputs=4, inputs=2048, warps=8)
+        width = next_power_of_2(inputs)
+        rows = min(max(8192 // width, 8), 32)
+        return Tile(tokens=1, outputs=rows, inputs=width, warps=max(width // 256, 4))
+    return Tile(tokens=1, outputs=4 if outputs > inputs else 8, inputs=2048, warps=8)
+
+
+def _coded_vector_tile(matrix: Quantized, gpu: Gpu) -> Tile:
+    outputs, inputs = matrix.shape
+    if outputs >= 128 * gpu.multiprocessors:
+        rows, width = 4 * matrix.packing, 4096
+    else:
+        rows, width = 8 // matrix.packing, 2048
+    width = min(width, next_power_of_2(inputs))
+    warps = min(cdiv(width, 512 * matrix.packing), 4)  # 16 bytes for each thread
+    return Tile(tokens=1, outputs=rows, inputs=width, warps=warps)
+
+
+def choose_tall_tile(
+    tokens: int, matrix: Tensor | Quantized, epilogue: Epilogue | None, element_size: int, gpu: Gpu
+) -> Tile | None:
+    """In 16 bits, it gains on cuBLAS only by what the epilogue would cost in a pass of its own."""
+    outputs, inputs = matrix.shape
+    if tokens <= MOST_TOKENS or not gpu.is_hopper or element_size != 2 or (outputs | inputs) % 16:
+        return None
+    head_size = epilogue.cache.shape[3] if isinstance(epilogue, RopeAndCache) else 0
+    if head_size.bit_count() > 1:  # A tile must hold whole heads.
+        return None
+    if isinstance(matrix, Quantized):
+        is_fp8 = matrix.scheme == "fp8" and matrix.group == inputs
+        return _tall_tile(tokens, outputs, 1, head_size > 0, gpu) if is_fp8 else None
+    gates = isinstance(epilogue, Gate)
+    # With several heads in a tile, Triton stores one element at a time.
+    pays = (gates or head_size >= 128) if inputs <= 2048 else (gates and tokens <= 256)
+    return _tall_tile(tokens, outputs, 2, head_size > 0, gpu) if pays else None
+
+
+@cache
+def _tall_tile(tokens: int, outputs: int, element_size: int, rotates: bool, gpu: Gpu) -> Tile:
+    """The largest shape that keeps most multiprocessors busy. Rope has no registers for the first.
+
+    All steps of over 1,024 tokens share one tile, so the start has compiled it.
+    """
+    for height, width in _TALL_SHAPES[rotates:]:
+        programs = cdiv(tokens, height) * cdiv(outputs, width)
+        if programs >= 0.7 * gpu.multiprocessors or tokens > 1024:
+            break
+    tile = Tile(tokens=height, outputs=width, inputs=128 // element_size)
+    if width < 256 and (programs > gpu.multiprocessors or tokens > 1024):
+        return replace(tile, stages=3 if height == 128 else 4)  # Two share a multiprocessor.
+    return replace(tile, warps=height // 16, stages=min(1536 // (height + width), 8))
 
 
 @cache

@@ -20,7 +20,8 @@ from twinpod_kernels.launch_triton import (
 from twinpod_kernels.linear import Weights
 from twinpod_kernels.norm import Norm
 from twinpod_kernels.product_tiles import Tile
-from twinpod_kernels.quantized_triton import Stored, decode, rescale, stored
+from twinpod_kernels.quantized_triton import Stored, decode, row_scales, stored
+from twinpod_kernels.vector_triton import times_vector
 
 
 def fused_product(
@@ -92,7 +93,7 @@ def _fused_product(
     tokens = tile % runs * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
 
     if BLOCK_TOKENS == 1:
-        total = _times_vector(matrix, rows, x, norm, INPUTS, BLOCK_INPUTS, PREFETCH)
+        total = times_vector(matrix, rows, x, norm, INPUTS, BLOCK_INPUTS)
     else:
         vectors = x + tl.minimum(tokens, token_count - 1)[None, :] * INPUTS
         total = _times_matrix(matrix, rows, vectors, split, INPUTS, BLOCK_INPUTS, SPLITS, PREFETCH)
@@ -108,7 +109,6 @@ def _fused_product(
         for other in tl.static_range(1, SPLITS):
             total += tl.load(shares + other * SIZE, cache_modifier=".cg")
 
-    total = rescale(matrix, total, rows)
     if bias is not None:
         total += tl.load(bias + outputs)[:, None]
     PAIRS: tl.constexpr = BLOCK_OUTPUTS // 2
@@ -116,45 +116,6 @@ def _fused_product(
     columns = left_column(block * PAIRS + tl.arange(0, PAIRS), SPAN)[None, :]
     live = tokens[:, None] < token_count
     STORE(target, tokens[:, None], live, columns, left, right, OUTPUTS, SPAN)
-
-
-@triton.jit
-def _times_vector(
-    matrix: Stored,
-    rows: tl.tensor,
-    x: tl.tensor,
-    norm: "tl.tuple | None",
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PREFETCH: tl.constexpr,
-) -> tl.tensor:
-    """Give [outputs, 1], without tensor cores. Each weight tile is asked for a turn ahead."""
-    STRIDE: tl.constexpr = INPUTS // matrix.PACKING
-    CELLS: tl.constexpr = BLOCK // matrix.PACKING
-    inputs, places = tl.arange(0, BLOCK)[None, :], tl.arange(0, CELLS)[None, :]
-    cells = matrix.cells + rows * STRIDE
-    ahead = tl.load(cells + places, places < STRIDE, 0, eviction_policy="evict_first")
-    if PREFETCH > 0 and BLOCK < INPUTS:
-        prefetch(cells + tl.minimum(CELLS + tl.arange(0, PREFETCH // 64) * 64, STRIDE - 1)[None, :])
-    total = tl.zeros((rows.shape[0], BLOCK), tl.float32)
-    squares = tl.zeros(inputs.shape, tl.float32)
-
-    await_inputs()
-    for start in tl.static_range(0, INPUTS, BLOCK):
-        tile, here = ahead, start + inputs
-        if start + BLOCK < INPUTS:
-            after = start // matrix.PACKING + places + CELLS
-            ahead = tl.load(cells + after, after < STRIDE, 0, eviction_policy="evict_first")
-        values = tl.load(x + here, here < INPUTS, 0.0).to(tl.float32)
-        if norm is not None:
-            squares += values * values
-            values *= tl.load(norm[0] + here, here < INPUTS, 0.0)
-        total += decode(matrix, tile, rows, start) * values
-
-    total = tl.sum(total, 1, keep_dims=True)
-    if norm is not None:
-        total *= tl.rsqrt(tl.sum(squares) / INPUTS + norm[1])
-    return total
 
 
 @triton.jit
@@ -176,6 +137,7 @@ def _times_matrix(
     if PREFETCH > 0:
         lines = split * (SHARE // matrix.PACKING) + tl.arange(0, PREFETCH // 64) * 64
         prefetch(cells + tl.minimum(lines, STRIDE - 1)[None, :])
+    scales = row_scales(matrix, rows)
     total = tl.zeros((rows.shape[0], vectors.shape[1]), tl.float32)
 
     await_inputs()
@@ -187,4 +149,4 @@ def _times_matrix(
         values = tl.load(vectors + inputs[:, None], ((inputs < INPUTS) | EVEN)[:, None], 0.0)
         weights = decode(matrix, tile, rows, first).to(values.dtype)
         total = tl.dot(weights, values, total, input_precision="ieee")
-    return total
+    return total * scales

@@ -1,6 +1,6 @@
 """How a kernel reads a matrix, whether plain or quantized. Codes are widened in registers.
 
-A caller loads a tile's cells, has `decode` make weights of them, and passes its sums to `rescale`.
+A caller loads a tile's cells, has `decode` make weights of them, and multiplies by `row_scales`.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from twinpod_kernels import quantized
 from twinpod_kernels.launch_triton import await_inputs, launch
+from twinpod_kernels.norm import Norm
 from twinpod_kernels.quantized import Quantized
 
 FP8_LIMIT = tl.constexpr(quantized.FP8_LIMIT)
@@ -44,8 +45,8 @@ def widen(matrix: Quantized, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def quantize_tokens(x: Tensor) -> Quantized:
-    """`quantize(x, "fp8")`, in one pass."""
+def quantize_tokens(x: Tensor, norm: Norm | None) -> Quantized:
+    """An RMSNorm and then `quantize(x, "fp8")`, in one pass."""
     tokens, width = x.shape
     codes, scales = (
         x.new_empty(x.shape, dtype=torch.uint8),
@@ -53,7 +54,8 @@ def quantize_tokens(x: Tensor) -> Quantized:
     )
     block = triton.next_power_of_2(width)
     warps = min(max(block // 1024, 1), 16)
-    launch(_quantize_tokens, (tokens,), x, codes, scales, width, block, num_warps=warps)
+    fused = None if norm is None else (norm.weight, norm.epsilon)
+    launch(_quantize_tokens, (tokens,), x, fused, codes, scales, width, block, num_warps=warps)
     return Quantized("fp8", codes, scales, None, width)
 
 
@@ -61,7 +63,7 @@ def quantize_tokens(x: Tensor) -> Quantized:
 def decode(matrix: Stored, cells: tl.tensor, rows: tl.tensor, start: tl.tensor) -> tl.tensor:
     """Give the weights of some `rows`, [rows, 1], from the input `start` on.
 
-    A row's only scale is left to `rescale`, which needs one product and not one for each weight.
+    A row's only scale is left to the caller, who can apply it to a sum and not to each weight.
     """
     if matrix.scales is None:
         weights = cells
@@ -91,10 +93,9 @@ def decode(matrix: Stored, cells: tl.tensor, rows: tl.tensor, start: tl.tensor) 
 
 
 @triton.jit
-def rescale(matrix: Stored, sums: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    if matrix.scales is not None and matrix.GROUPS == 1:
-        sums *= tl.load(matrix.scales + rows)
-    return sums
+def row_scales(matrix: Stored, rows: tl.tensor) -> tl.tensor:
+    HAS_ONE: tl.constexpr = matrix.scales is not None and matrix.GROUPS == 1
+    return tl.load(matrix.scales + rows) if HAS_ONE else 1.0
 
 
 @triton.jit
@@ -145,7 +146,7 @@ def _widen(
     rows, start = rows.to(tl.int64)[:, None], tl.program_id(1) * BLOCK
     places = start // matrix.PACKING + tl.arange(0, BLOCK // matrix.PACKING)[None, :]
     cells = tl.load(matrix.cells + rows * STRIDE + places, places < STRIDE, 0)
-    weights = rescale(matrix, decode(matrix, cells, rows, start), rows)
+    weights = decode(matrix, cells, rows, start).to(tl.float32) * row_scales(matrix, rows)
     await_inputs()
     inputs = start + tl.arange(0, BLOCK)[None, :]
     tl.store(out + rows * INPUTS + inputs, weights, inputs < INPUTS)
@@ -153,12 +154,20 @@ def _widen(
 
 @triton.jit
 def _quantize_tokens(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    norm: "tl.tuple | None",
+    codes: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program takes one token."""
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_inputs()
     values = tl.load(x + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if norm is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + norm[1])
+        values *= tl.load(norm[0] + columns, columns < WIDTH, 0.0)
     scale = tl.maximum(tl.max(tl.abs(values)) / FP8_LIMIT, LEAST_SCALE)
     tl.store(scales + token, scale)
     tl.store(codes + token * WIDTH + columns, to_fp8(values / scale), columns < WIDTH)

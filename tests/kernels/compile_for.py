@@ -60,6 +60,8 @@ def launch_everything(kernels, dtype):
     experts = Experts(Weights(empty(2 * 28672, 4096)), Weights(empty(2 * 4096, 14336)), per_token=1)
     for tokens in (1, 32, 64, 300):
         kernels.mix_experts(empty(tokens, 4096), empty(tokens, 2), experts, empty(tokens, 4096))
+    for tokens in (65, 100, 250, 300, 2000):
+        kernels.linear(empty(tokens, 16), Weights(empty(6144, 16)), None, Gate())
     launch_quantized(kernels, bench, empty)
     kernels.sample(empty(1, 131072), bench.ints([[0] * 6]), bench.ints([0]))
 
@@ -78,11 +80,13 @@ def launch_quantized(kernels, bench, empty):
         kernels.attend_to_cache(empty(41, 32, 128), cache, batch, Reach(cache_scales=scales))
         rope = RopeAndCache(torch.empty(600, 128), cache, batch, scales)
         for form in (("fp8", 4096), ("fp8", 128), ("int8", 4096), ("int4", 128)):
-            outputs, epilogue = (6144, rope) if tokens <= 64 else (8, None)
+            outputs, epilogue = (6144, rope) if tokens <= 64 else (16, None)
             kernels.linear(x, matrix(outputs, 4096, *form), None, epilogue)
+            if tokens <= 64:
+                kernels.linear(x, matrix(4096, 4096, *form), None, Residual(x))
             experts = Experts(matrix(2 * 8192, 4096, *form), matrix(2 * 4096, 4096, *form), 1)
             kernels.mix_experts(x, empty(tokens, 2), experts, empty(tokens, 4096))
-    quantize_tokens(empty(300, 14336))
+    quantize_tokens(empty(300, 14336), None)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from twinpod_kernels.epilogue import Gate
 from twinpod_kernels.experts import Experts, mix_experts
 from twinpod_kernels.linear import Weights, linear
-from twinpod_kernels.norm import Norm
+from twinpod_kernels.norm import Norm, normalize
 from twinpod_kernels.quantized import FP8, Quantized, quantize, widen
 
 pytest.importorskip("triton")
@@ -71,6 +70,14 @@ def test_the_fused_product_widens_in_registers(bench, triton_kernels, form, toke
     bench.assert_close(run(triton_kernels.linear, bench.dtype), run(linear, torch.float32))
 
 
+@pytest.mark.parametrize(("inputs", "group"), [(44, None), (40, None), (40, 2), (40, 8)])
+def test_one_token_takes_rows_and_groups_of_under_a_load(bench, triton_kernels, inputs, group):
+    form = "int4", group, True
+    weights, x = Weights(random_matrix(bench, 22, inputs, form)), bench.random(1, inputs)
+    got = triton_kernels.linear(x, weights, None, None)
+    bench.assert_close(got, linear(x.float(), weights, None, None))
+
+
 @every_form
 def test_many_tokens_get_a_widened_matrix(bench, triton_kernels, form):
     weights, x = Weights(random_matrix(bench, 22, 640, form)), bench.random(300, 640)
@@ -85,22 +92,18 @@ def test_tokens_are_rounded_to_fp8_as_pytorch_rounds_them(bench):
     ties = (every[1:] + every[:-1]) / 2
     values = torch.cat((every, ties, ties * 1.01, -ties * 0.99, -ties))
     x = torch.stack((values, values * 0)).to(bench.dtype)
-    got, expected = quantize_tokens(x), quantize(x, "fp8")
+    got, expected = quantize_tokens(x, None), quantize(x, "fp8")
     assert torch.equal(widen(got, torch.float32), widen(expected, torch.float32))
 
 
-@pytest.mark.gpu
-def test_hopper_multiplies_many_tokens_in_fp8(triton_kernels):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
-    x, matrix, bias = (
-        torch.randn(size, device="cuda").bfloat16() for size in ((300, 512), (256, 512), (256,))
-    )
-    matrix = quantize(matrix, "fp8")
-    got = triton_kernels.linear(x, Weights(matrix, bias), None, Gate())
-    rounded = widen(quantize(x, "fp8"), torch.float32)
-    expected = linear(rounded, Weights(matrix, bias.float()), None, Gate())
-    assert (got - expected).norm() < 1.2e-2 * expected.norm()
+def test_a_norm_is_fused_into_the_rounding(bench):
+    """FP8 has three bits of mantissa."""
+    from twinpod_kernels.quantized_triton import quantize_tokens
+
+    x, norm = bench.random(3, 200, scale=0.5), Norm(bench.random(200), 0.1)
+    got, expected = quantize_tokens(x, norm), normalize(x.float(), norm, None)
+    torch.testing.assert_close(got.scales, quantize(expected, "fp8").scales)
+    torch.testing.assert_close(widen(got, torch.float32), expected, rtol=2**-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("form", [FORMS[0], FORMS[3], FORMS[5]], ids=lambda form: form[0])
