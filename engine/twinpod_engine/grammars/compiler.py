@@ -14,6 +14,9 @@ from twinpod_engine.grammars import trial
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
 _GRAMMARS_KEPT = 64
+# A class of tokens that is allowed whole needs no search. Short ones serve near a `maxLength`.
+_PLAIN = r'[^"\\\x00-\x1F\x7F]'
+_CLASSES = [r"[ \n\r\t]+", *(f"{_PLAIN}{{1,{n}}}" for n in (3, 5, 7, 10, 15, 30)), f"{_PLAIN}+"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,7 +40,7 @@ class Compiler:
         self.size = size
         eos_ids = sorted(id for id in vocabulary.eos_ids if id < size)
         wrapper = TokenizerWrapper(_Speller(vocabulary, size, eos_ids[0]))
-        self._tokenizer = LLTokenizer(wrapper, eos_token=eos_ids)
+        self._tokenizer = LLTokenizer(wrapper, eos_token=eos_ids, slices=_CLASSES)
         self._compiled = LRUCache[str, LLMatcher](_GRAMMARS_KEPT)
         self._compile = cached(self._compiled, key=str, lock=Lock())(self._compile_anew)
 
