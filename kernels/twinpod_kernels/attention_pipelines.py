@@ -25,10 +25,10 @@ def tile_pipeline(shape: HeadShape, tile_count: int, in_fp8: bool, gpu: Gpu) -> 
         return Pipeline(block=32, warps=4, stages=2)
     if not gpu.roomy:
         return Pipeline(block=64, warps=8, stages=2)
-    if in_fp8:  # Each warp widens a share of every block, so fewer warps wait for each other.
-        return Pipeline(block=64, warps=4, stages=2)
     if tile_count * shape.kv_heads < 2.5 * gpu.multiprocessors:
         return Pipeline(block=64, warps=8, stages=3)
+    if in_fp8:  # Widening a block needs more registers than eight warps can have.
+        return Pipeline(block=64, warps=4, stages=2)
     return Pipeline(block=64, warps=8, stages=2, registers=128)
 
 
@@ -40,5 +40,7 @@ def split_pipeline(shape: HeadShape, split_count: int, in_fp8: bool, gpu: Gpu) -
     if not gpu.roomy or programs > 8 * gpu.multiprocessors:
         return Pipeline(block=64, warps=1 if in_fp8 and gpu.roomy else 4, stages=2)
     if programs < 2.5 * gpu.multiprocessors:
-        return Pipeline(block=128, warps=4, stages=3, prefetch=256)
-    return Pipeline(128, warps=8, stages=3) if in_fp8 else Pipeline(64, warps=4, stages=4)
+        return Pipeline(block=128, warps=4, stages=2 if in_fp8 else 3, prefetch=256)
+    if in_fp8:
+        return Pipeline(block=128, warps=8, stages=3, prefetch=256)
+    return Pipeline(block=64, warps=4, stages=4)

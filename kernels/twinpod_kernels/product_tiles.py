@@ -51,15 +51,20 @@ def choose_quantized_tile(
     tokens: int, matrix: Quantized, element_size: int, gpu: Gpu
 ) -> Tile | None:
     """Widening a matrix for cuBLAS moves twice its wide size, so the fused product goes further."""
-    if tokens == 1 and matrix.shape[1] % 8 == matrix.group % 8 == 0:  # It reads whole words.
+    outputs, inputs = matrix.shape
+    if tokens == 1 and inputs % 8 == matrix.group % 8 == 0:  # It reads whole words.
         return _coded_vector_tile(matrix, gpu)
     if tokens <= _MOST_TOKENS_BEFORE_WIDENING:
         tokens = min(max(tokens, 2), MOST_TOKENS)
-    tile = choose_tile(tokens, *matrix.shape, element_size, gpu)
+    tile = choose_tile(tokens, outputs, inputs, element_size, gpu)
+    if tile is None:
+        return None
     # A program widens and multiplies in turn, so a multiprocessor needs several to stay busy.
-    if tile and tile.splits > 1:
+    if tile.splits > 1:
         tile = replace(tile, inputs=2 * tile.inputs, splits=4, stages=3)
-    return tile and _fitted(replace(tile, outputs=64), element_size, gpu)
+    elif inputs >= 2048 and outputs < 64 * gpu.multiprocessors:
+        tile = replace(tile, outputs=32, splits=4, warps=2, prefetch=512)
+    return _fitted(replace(tile, outputs=min(tile.outputs, 64)), element_size, gpu)
 
 
 def _vector_tile(outputs: int, inputs: int) -> Tile:
@@ -67,7 +72,7 @@ def _vector_tile(outputs: int, inputs: int) -> Tile:
         width = next_power_of_2(inputs)
         rows = min(max(8192 // width, 8), 32)
         return Tile(tokens=1, outputs=rows, inputs=width, warps=max(width // 256, 4))
-    return Tile(tokens=1, outputs=4 if outputs > inputs else 8, inputs=2048, warps=8)
+    return Tile(tokens=1, outputs=4, inputs=2048 if outputs > inputs else 4096, warps=8)
 
 
 def _coded_vector_tile(matrix: Quantized, gpu: Gpu) -> Tile:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.kernels.conftest import Bench
 from twinpod_kernels.experts import Experts, mix_experts
 from twinpod_kernels.linear import Weights, linear
 from twinpod_kernels.norm import Norm, normalize
@@ -76,6 +77,17 @@ def test_one_token_takes_rows_and_groups_of_under_a_load(bench, triton_kernels, 
     weights, x = Weights(random_matrix(bench, 22, inputs, form)), bench.random(1, inputs)
     got = triton_kernels.linear(x, weights, None, None)
     bench.assert_close(got, linear(x.float(), weights, None, None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[6]], ids=lambda form: form[0])
+@pytest.mark.parametrize("outputs", [4096, 6144, 17000])
+def test_the_tiles_of_large_matrices(triton_kernels, form, outputs):
+    bench = Bench("cuda", torch.bfloat16)
+    weights = Weights(random_matrix(bench, outputs, 4096, form))
+    for x in (bench.random(1, 4096), bench.random(20, 4096)):
+        got = triton_kernels.linear(x, weights, None, None)
+        bench.assert_close(got, linear(x.float(), weights, None, None))
 
 
 @every_form
