@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from twinpod_engine import memory
 from twinpod_engine.loading.building import load_draft_model
 from twinpod_engine.loading.settings import Pooling
@@ -80,6 +82,8 @@ def warm_up(
                 runner.rehearse([largest])
 
     if on_gpu:
+        # The host only stages small arrays. Waking threads to share a copy takes longer than it.
+        torch.set_num_threads(1)
         _compile(setup.kernels, build(0), largest)
     token_bytes = model.cache_bytes + (0 if draft_model is None else draft_model.cache_bytes)
     pool, context_length = _size_cache(model, options, policy, page_size, token_bytes, largest_step)
