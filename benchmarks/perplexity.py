@@ -1,4 +1,4 @@
-"""A model's perplexity on one text, for each way of holding its weights and its cache."""
+"""A model's perplexity on one text, for each way of holding its weights and cache, on a CPU."""
 
 import argparse
 from dataclasses import replace
@@ -6,27 +6,50 @@ from math import exp
 from pathlib import Path
 from statistics import fmean
 
+import torch
+from torch import Tensor
 from transformers import AutoTokenizer
 
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.startup import start_engine
 from twinpod_engine.submission import Generation, Sampling, Submission
+from twinpod_kernels.epilogue import Epilogue
+from twinpod_kernels.kernel_set import Kernels, pytorch_kernels
+from twinpod_kernels.linear import Weights, linear
+from twinpod_kernels.norm import Norm, normalize
+from twinpod_kernels.quantized import Quantized, quantize, widen
 from twinpod_services.cli.fetching import fetch_model
 from twinpod_services.cli.flags import ModelFlags
 
-_BF16 = EngineOptions(dtype="bfloat16", max_model_len=4096)
+
+def _linear_in_fp8(x: Tensor, weights: Weights, norm: Norm | None, then: Epilogue | None) -> Tensor:
+    """The rounding of the tall product, which Hopper gives a step of many tokens."""
+    if not isinstance(weights.matrix, Quantized):
+        return linear(x, weights, norm, then)
+    tokens = x.float() if norm is None else normalize(x.float(), norm, None)
+    product = linear(widen(quantize(tokens, "fp8"), torch.float32), weights, None, None).to(x.dtype)
+    return product if then is None else then(product)
+
+
+_BF16 = EngineOptions(device="cpu", dtype="bfloat16", max_model_len=4096)
+_FP8 = replace(_BF16, quantization="fp8")
+_AS_HOPPER = replace(pytorch_kernels(), linear=_linear_in_fp8, reads_codes=True)
 _CHOICES = {
-    "bf16": _BF16,
-    "FP8 weights": replace(_BF16, quantization="fp8"),
-    "FP8 cache": replace(_BF16, kv_cache_dtype="fp8"),
-    "FP8 weights and cache": replace(_BF16, quantization="fp8", kv_cache_dtype="fp8"),
-    "int8 weights": replace(_BF16, quantization="int8"),
-    "int4 weights": replace(_BF16, quantization="int4"),
+    "bf16": (_BF16, None),
+    "FP8 weights": (_FP8, None),
+    "FP8 cache": (replace(_BF16, kv_cache_dtype="fp8"), None),
+    "FP8 weights and cache": (replace(_FP8, kv_cache_dtype="fp8"), None),
+    "FP8 weights and tokens": (_FP8, _AS_HOPPER),
+    "FP8 weights, tokens and cache": (replace(_FP8, kv_cache_dtype="fp8"), _AS_HOPPER),
+    "int8 weights": (replace(_BF16, quantization="int8"), None),
+    "int4 weights": (replace(_BF16, quantization="int4"), None),
 }
 
 
-def perplexity(folder: Path, options: EngineOptions, ids: list[int]) -> float:
-    engine = start_engine(folder, options)
+def perplexity(
+    folder: Path, options: EngineOptions, kernels: Kernels | None, ids: list[int]
+) -> float:
+    engine = start_engine(folder, options, kernels)
     task = Generation(max_tokens=0, sampling=Sampling(), prompt_logprobs=0)
     engine.submit(Submission(id=0, prompt=ids, task=task))
     logprobs = []
@@ -46,8 +69,8 @@ def main() -> None:
 
     print(f"{len(ids):,} tokens")
     base = None
-    for label, options in _CHOICES.items():
-        value = perplexity(folder, options, ids)
+    for label, (options, kernels) in _CHOICES.items():
+        value = perplexity(folder, options, kernels, ids)
         base = base or value
         print(f"| {label} | {value:.3f} | {value / base - 1:+.1%} |")
 
