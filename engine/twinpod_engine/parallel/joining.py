@@ -51,9 +51,9 @@ def joined(membership: Membership, options: EngineOptions) -> Iterator[Ranks]:
     except (OSError, RuntimeError) as error:
         raise StartError(f"cannot reach the other ranks: {first_sentence(error)}") from error
     leaving, lost = threading.Event(), threading.Event()
-    pulse = threading.Thread(target=_pulse, args=(lifeline, leaving, lost), daemon=True)
-    pulse.start()
     try:
+        # The exit waits for it. A daemon that came back from gloo by then would abort the process.
+        threading.Thread(target=_pulse, args=(lifeline, leaving, lost), daemon=False).start()
         yield ranks
     except RuntimeError:  # gloo's for a closed connection looks like any other
         if lost.wait(2 * _PULSE_SECONDS):
@@ -63,7 +63,6 @@ def joined(membership: Membership, options: EngineOptions) -> Iterator[Ranks]:
         leaving.set()
         if backend == "nccl":  # Its teardown can wait for ever, on a rank that is gone.
             signal.alarm(_TEARDOWN_SECONDS)
-        pulse.join()
 
 
 def _meet(membership: Membership) -> None:
