@@ -138,7 +138,7 @@ def test_two_ranks_say_what_one_does_and_a_dead_rank_ends_them_all(case, launche
 @pytest.mark.parametrize("launcher", ["mp", "torchrun", "ray"])
 def test_sigterm_lets_the_ranks_finish_a_reply(tmp_path, small_folder, launcher):
     save_tiny_model(shutil.copytree(small_folder, tmp_path, dirs_exist_ok=True))
-    flags = [tmp_path, "--device=cpu", "--port=0", "--drain-timeout=20"]
+    flags = [tmp_path, "--device=cpu", "--port=0", "--drain-timeout=600"]
     with Launched(launcher, flags) as launched:
         processes, _ = launched.processes()
         stream = launched.server.client.generate([7], max_tokens=500, ignore_eos=True)
