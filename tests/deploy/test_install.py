@@ -52,7 +52,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.slow)])
 def test_an_installed_copy_is_whole_and_serves(package, source, tekken_file, tmp_path):
     site, model = tmp_path / "site", tmp_path / "model"
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]

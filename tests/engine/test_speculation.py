@@ -199,6 +199,7 @@ def test_what_cannot_speculate_is_refused(mistral, bert, tmp_path):
     assert_refused(bert.folder, "for a model that generates", speculate="ngram")
 
 
+@pytest.mark.slow
 def test_smollm_says_the_same_and_edits_at_two_tokens_a_step_or_more(smollm_folder):
     prompt = editing_task(smollm_folder)
     plain, drafting = (start_on_cpu(smollm_folder, speculate=each) for each in (None, "ngram"))

@@ -49,6 +49,7 @@ def test_padding_of_nan_harms_no_token(bench, check):
     check(bench.random(4, 3), per_token=2, padding=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_random_sizes(bench, check, seed):
     rng = random.Random(seed)

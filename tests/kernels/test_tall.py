@@ -46,6 +46,7 @@ def check(bench):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [None, "fp8"])
 def test_every_shape_of_tile_gates(bench, check, scheme):
     if bench.on_gpu:
@@ -56,6 +57,7 @@ def test_every_shape_of_tile_gates(bench, check, scheme):
     assert len({(tile.tokens, tile.outputs) for tile in tiles}) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "tokens", "head_size"),
     [(None, 70, 128), (None, 1030, 128), ("fp8", 70, 16), ("fp8", 1030, 64)],

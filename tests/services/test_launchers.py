@@ -122,7 +122,10 @@ class Launched(ExitStack):
         return [*own, *ranks], last
 
 
-@pytest.mark.parametrize("launcher", ["mp", "torchrun", "ray"])
+@pytest.mark.parametrize(
+    "launcher",
+    ["mp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torchrun", "ray"))],
+)
 def test_two_ranks_say_what_one_does_and_a_dead_rank_ends_them_all(case, launcher):
     with Launched(launcher, case.flags) as launched:
         assert case.replies(launched.server) == case.expected

@@ -34,6 +34,7 @@ def test_smollm_says_the_same_from_a_pytorch_file(smollm_folder, expected, tmp_p
     assert serve(start_on_cpu(tmp_path), generation(expected[0], 7))[0].tokens == expected[1]
 
 
+@pytest.mark.slow
 def test_smollm_says_the_same_from_a_lone_gguf_file(smollm_folder, expected, tmp_path):
     describe = describing_byte_pairs(smollm_folder, "smollm")
     path = save_as_gguf(smollm_folder, tmp_path / "smollm.gguf", describe=describe)
@@ -43,6 +44,7 @@ def test_smollm_says_the_same_from_a_lone_gguf_file(smollm_folder, expected, tmp
     assert "twinpod[gguf]" in only_line(run_twinpod("tokenizer", path, "--port=0", **hidden))
 
 
+@pytest.mark.slow
 def test_smollm_says_the_same_from_an_encrypted_export(smollm_folder, expected, tmp_path):
     out, key = tmp_path / "out", ["--encryption-keyfile", tmp_path / "key"]
     assert run_twinpod("export", smollm_folder, out, *key).stdout == f"Wrote {out}/model.tensors\n"
@@ -51,6 +53,7 @@ def test_smollm_says_the_same_from_an_encrypted_export(smollm_folder, expected, 
         assert ids_of(server.client.generate(CHAT, **GREEDY)) == expected[1]
 
 
+@pytest.mark.slow
 def test_a_plugin_from_a_wheel_is_listed_and_served(smollm_folder, tmp_path):
     build = [
         "build",

@@ -109,6 +109,7 @@ def test_an_address_that_is_no_engine_is_refused(echo_pod):
     assert f"cannot use the engine at {echo_pod.address}" in result.stderr
 
 
+@pytest.mark.slow
 def test_equal_calls_spill_over_to_another_engine_with_the_same_checkpoint(engine, smollm_folder):
     held = {"prompt_ids": [7], "cache_salt": "hold", "generation": {"max_tokens": 1}}
     ports = [free_port(), free_port()]
