@@ -9,9 +9,13 @@ import pytest
 from huggingface_hub import snapshot_download
 
 
-def pytest_configure(config):
-    if config.option.markexpr != "gpu":  # Triton reads this once, when it is imported
+def pytest_addoption(pluginmanager):
+    """Triton reads this once. No later hook runs before the other conftests have imported it."""
+    if pluginmanager.get_plugin("pytestconfig").known_args_namespace.markexpr != "gpu":
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure():
     # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
