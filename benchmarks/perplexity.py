@@ -17,7 +17,7 @@ from twinpod_kernels.epilogue import Epilogue
 from twinpod_kernels.kernel_set import Kernels, pytorch_kernels
 from twinpod_kernels.linear import Weights, linear
 from twinpod_kernels.norm import Norm, normalize
-from twinpod_kernels.quantized import Quantized, quantize, widen
+from twinpod_kernels.quantized import Quantized, quantize_tokens, widen
 from twinpod_services.cli.fetching import fetch_model
 from twinpod_services.cli.flags import ModelFlags
 
@@ -27,7 +27,7 @@ def _linear_in_fp8(x: Tensor, weights: Weights, norm: Norm | None, then: Epilogu
     if not isinstance(weights.matrix, Quantized):
         return linear(x, weights, norm, then)
     tokens = x.float() if norm is None else normalize(x.float(), norm, None)
-    product = linear(widen(quantize(tokens, "fp8"), torch.float32), weights, None, None).to(x.dtype)
+    product = linear(widen(quantize_tokens(tokens), torch.float32), weights, None, None).to(x.dtype)
     return product if then is None else then(product)
 
 

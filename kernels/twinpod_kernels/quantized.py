@@ -1,5 +1,6 @@
 """Matrices held in 8 or 4 bits. A weight is `(code - zero) * scale`, and in FP8 `code * scale`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 from typing import Literal, Self
@@ -14,6 +15,7 @@ FP8 = torch.float8_e4m3fn
 FP8_LIMIT = 448.0
 LEAST_SCALE = 1e-30
 _LARGEST_GROUP = 128  # The kernels take a power of two up to this, or a whole row.
+_TOP_CODES = 448, 416, 384, 352, 320, 288, 256, 240  # FP8's, one for each mantissa
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,22 +96,49 @@ def widen(matrix: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def quantize(matrix: Tensor, scheme: Scheme) -> Quantized:
-    """Round to the nearest code: in 8 bits with a scale for each row, and in 4 for each group."""
-    outputs, inputs = matrix.shape
-    if scheme == "int4":
-        group = gcd(inputs, _LARGEST_GROUP)
-        groups = matrix.float().reshape(outputs, -1, group)
-        low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
-        scales = ((high - low) / 15).clamp(min=LEAST_SCALE)
-        zeros = (-low / scales).round()
-        codes = pack_nibbles((groups / scales).round_().add_(zeros).clamp_(0, 15).byte().flatten(1))
-        return Quantized(scheme, codes, scales[:, :, 0], zeros[:, :, 0].byte(), group)
+    """Round weights: in 8 bits with a scale for each row, and in 4 with one for each group."""
+    return {"fp8": _closest_fp8, "int8": _int8, "int4": _int4}[scheme](matrix)
 
-    limit = FP8_LIMIT if scheme == "fp8" else 127
-    scales = (matrix.abs().amax(1, True).float() / limit).clamp(min=LEAST_SCALE)
-    values = matrix / scales
-    codes = to_fp8(values) if scheme == "fp8" else values.round_().add_(128).byte()
-    return Quantized(scheme, codes, scales, None, inputs)
+
+def quantize_tokens(x: Tensor) -> Quantized:
+    """Round to FP8 in one try, with each token's largest value at the largest code."""
+    return _fp8(x, _scales(x, [FP8_LIMIT]))
+
+
+def _closest_fp8(matrix: Tensor) -> Quantized:
+    """Try each row's largest weight on each of the top codes, and keep what errs least."""
+    tried = _scales(matrix, _TOP_CODES)
+    errors = [
+        to_fp8(matrix / scales).view(FP8).float().mul_(scales).sub_(matrix).norm(dim=1)
+        for scales in tried.split(1, 1)
+    ]
+    return _fp8(matrix, tried.gather(1, torch.stack(errors, 1).argmin(1, True)))
+
+
+def _fp8(rows: Tensor, scales: Tensor) -> Quantized:
+    return Quantized("fp8", to_fp8(rows / scales), scales, None, rows.shape[1])
+
+
+def _int8(matrix: Tensor) -> Quantized:
+    scales = _scales(matrix, [127])
+    codes = (matrix / scales).round_().add_(128).byte()
+    return Quantized("int8", codes, scales, None, matrix.shape[1])
+
+
+def _int4(matrix: Tensor) -> Quantized:
+    group = gcd(matrix.shape[1], _LARGEST_GROUP)
+    groups = matrix.float().reshape(len(matrix), -1, group)
+    low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
+    scales = ((high - low) / 15).clamp(min=LEAST_SCALE)
+    zeros = (-low / scales).round()
+    codes = pack_nibbles((groups / scales).round_().add_(zeros).clamp_(0, 15).byte().flatten(1))
+    return Quantized("int4", codes, scales[:, :, 0], zeros[:, :, 0].byte(), group)
+
+
+def _scales(rows: Tensor, codes: Sequence[float]) -> Tensor:
+    """Give [rows, codes]: the scale that puts a row's largest value on that code."""
+    largest = rows.abs().amax(1, True).float()
+    return torch.cat([largest / code for code in codes], 1).clamp(min=LEAST_SCALE)
 
 
 def to_fp8(values: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def widen(matrix: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def quantize_tokens(x: Tensor, norm: Norm | None) -> Quantized:
-    """An RMSNorm and then `quantize(x, "fp8")`, in one pass."""
+    """An RMSNorm and then `quantized.quantize_tokens`, in one pass."""
     tokens, width = x.shape
     codes, scales = (
         x.new_empty(x.shape, dtype=torch.uint8),

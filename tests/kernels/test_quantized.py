@@ -5,7 +5,7 @@ from tests.kernels.conftest import Bench
 from twinpod_kernels.experts import Experts, mix_experts
 from twinpod_kernels.linear import Weights, linear
 from twinpod_kernels.norm import Norm, normalize
-from twinpod_kernels.quantized import FP8, Quantized, quantize, widen
+from twinpod_kernels.quantized import FP8, Quantized, quantize, quantize_tokens, widen
 
 pytest.importorskip("triton")
 
@@ -46,6 +46,22 @@ def test_rounding_is_off_by_half_a_step_at_most_and_keeps_zeros(scheme, steps):
     matrix[0], matrix[1], matrix[2] = 0, matrix[1].abs(), matrix[2] * 1e-6
     errors = (widen(quantize(matrix, scheme), torch.float32) - matrix).abs()
     assert (errors <= matrix.abs().amax(1, True) / steps / 2).all()
+
+
+def test_fp8_weights_take_the_scale_that_errs_least():
+    matrix = torch.randn(64, 192, generator=torch.Generator().manual_seed(0))
+    searched, first_try = (
+        (widen(rounded, torch.float32) - matrix).norm(dim=1)
+        for rounded in (quantize(matrix, "fp8"), quantize_tokens(matrix))
+    )
+    assert (searched <= first_try).all()
+    assert (searched < first_try).float().mean() > 0.5
+
+
+def test_weights_that_were_fp8_codes_come_back_whichever_code_is_largest():
+    codes = torch.arange(119, 127)[:, None] - torch.arange(40)
+    matrix = codes.byte().view(FP8).float() * 0.003
+    torch.testing.assert_close(widen(quantize(matrix, "fp8"), torch.float32), matrix)
 
 
 @pytest.mark.parametrize("columns", [(0, 600), (0, 300), (300, 600), (200, 400), (410, 450)])
@@ -98,23 +114,23 @@ def test_many_tokens_get_a_widened_matrix(bench, triton_kernels, form):
 
 
 def test_tokens_are_rounded_to_fp8_as_pytorch_rounds_them(bench):
-    from twinpod_kernels.quantized_triton import quantize_tokens
+    from twinpod_kernels import quantized_triton
 
     every = torch.arange(127, device=bench.device).byte().view(FP8).float()
     ties = (every[1:] + every[:-1]) / 2
     values = torch.cat((every, ties, ties * 1.01, -ties * 0.99, -ties))
     x = torch.stack((values, values * 0)).to(bench.dtype)
-    got, expected = quantize_tokens(x, None), quantize(x, "fp8")
+    got, expected = quantized_triton.quantize_tokens(x, None), quantize_tokens(x)
     assert torch.equal(widen(got, torch.float32), widen(expected, torch.float32))
 
 
 def test_a_norm_is_fused_into_the_rounding(bench):
     """FP8 has three bits of mantissa."""
-    from twinpod_kernels.quantized_triton import quantize_tokens
+    from twinpod_kernels import quantized_triton
 
     x, norm = bench.random(3, 200, scale=0.5), Norm(bench.random(200), 0.1)
-    got, expected = quantize_tokens(x, norm), normalize(x.float(), norm, None)
-    torch.testing.assert_close(got.scales, quantize(expected, "fp8").scales)
+    got, expected = quantized_triton.quantize_tokens(x, norm), normalize(x.float(), norm, None)
+    torch.testing.assert_close(got.scales, quantize_tokens(expected).scales)
     torch.testing.assert_close(widen(got, torch.float32), expected, rtol=2**-4, atol=1e-4)
 
 
