@@ -12,6 +12,7 @@ and the times are always 1, 2 and 300 seconds.
 import json
 import sys
 import time
+from array import array
 from functools import partial
 from pathlib import Path
 
@@ -92,7 +93,8 @@ class ScriptedEngine:
     def advance(self, submission, reply):
         task, prompt = submission.task, submission.prompt
         if isinstance(task, Embedding):
-            vector = [len(prompt), *prompt] + [0] * self.capabilities.embedding_size
+            vector = array("f", [len(prompt), *prompt])
+            vector += array("f", [0]) * self.capabilities.embedding_size
             size = task.dimensions or self.capabilities.embedding_size
             self.end(submission.id, Outcome.EMBEDDED, vector[:size])
             return []
