@@ -1,7 +1,9 @@
 """Turns a grammar into a matcher over one vocabulary's bytes."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock
 
 from cachetools import LRUCache, cached
@@ -14,6 +16,7 @@ from twinpod_engine.grammars import trial
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
 _GRAMMARS_KEPT = 64
+_QUICK_SECONDS = 0.02  # of compiling, which every request can then afford
 # A class of tokens that is allowed whole needs no search. Short ones serve near a `maxLength`.
 _PLAIN = r'[^"\\\x00-\x1F\x7F]'
 _CLASSES = [r"[ \n\r\t]+", *(f"{_PLAIN}{{1,{n}}}" for n in (3, 5, 7, 10, 15, 30)), f"{_PLAIN}+"]
@@ -41,27 +44,33 @@ class Compiler:
         eos_ids = sorted(id for id in vocabulary.eos_ids if id < size)
         wrapper = TokenizerWrapper(_Speller(vocabulary, size, eos_ids[0]))
         self._tokenizer = LLTokenizer(wrapper, eos_token=eos_ids, slices=_CLASSES)
-        self._compiled = LRUCache[str, LLMatcher](_GRAMMARS_KEPT)
-        self._compile = cached(self._compiled, key=str, lock=Lock())(self._compile_anew)
+        self._makers = LRUCache[str, Callable[[], LLMatcher]](_GRAMMARS_KEPT)
+        self._maker = cached(self._makers, key=str, lock=Lock())(self._learn)
 
     def knows(self, grammar: str) -> bool:
-        return grammar in self._compiled
+        return grammar in self._makers
 
     def matcher(self, grammar: str, reply: Sequence[int]) -> LLMatcher:
         """Give a matcher that has read the reply so far. Raises GrammarError."""
-        matcher = self._compile(grammar).deep_copy()
+        matcher = self._maker(grammar)()
         if not matcher.consume_tokens(list(reply)):
             raise GrammarError("the reply so far does not follow it")
         return matcher
 
-    def _compile_anew(self, grammar: str) -> LLMatcher:
+    def _learn(self, grammar: str) -> Callable[[], LLMatcher]:
+        """Copies of a matcher share a lock, so their masks are filled one after another.
+
+        Only a grammar that is slow to compile is worth that.
+        """
         grammar = f"{grammar}\n{_OPTIONS}"
         if objection := trial.objection(grammar, self.size):
             raise GrammarError(objection)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        compile_anew = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        began = time.thread_time()
+        matcher = compile_anew()
         if error := matcher.get_error():
             raise GrammarError(error)
-        return matcher
+        return compile_anew if time.thread_time() - began < _QUICK_SECONDS else matcher.deep_copy
 
 
 class _Speller:

@@ -20,18 +20,17 @@ class Matchers:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._compiling_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammars")
-        self._copying_thread = ThreadPoolExecutor(1, thread_name_prefix="known-grammars")
+        # A new grammar can take seconds, and a known one must not wait behind it.
+        self._new_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="new-grammars")
+        self._known_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="known-grammars")
         self._masking_threads = LLExecutor()  # on most of the cores
         self._compiling: dict[int, Future[LLMatcher]] = {}
         self._matchers: dict[int, LLMatcher] = {}
 
     def start_compiling(self, id: int, task: Generation) -> None:
         assert task.grammar is not None
-        known = self._compiler.knows(task.grammar)
-        self._compiling[id] = (self._copying_thread if known else self._compiling_threads).submit(
-            self._compiler.matcher, task.grammar, task.generated
-        )
+        threads = self._known_threads if self._compiler.knows(task.grammar) else self._new_threads
+        self._compiling[id] = threads.submit(self._compiler.matcher, task.grammar, task.generated)
 
     def compiled(self) -> Iterator[tuple[int, str | None]]:
         """Give each request whose compiling has ended since the last call, and any error."""

@@ -1,8 +1,11 @@
 import json
+import math
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
+from llguidance import LLMatcher
 
 from tests.engine.driving import (
     Reply,
@@ -15,7 +18,7 @@ from tests.engine.driving import (
 )
 from tests.engine.grammars.spelling import EOS, VOCABULARY, text_of
 from twinpod_engine.errors import InvalidSubmissionError, QueueFullError
-from twinpod_engine.grammars import trial
+from twinpod_engine.grammars import compiler, trial
 from twinpod_engine.report import Outcome
 from twinpod_engine.submission import Sampling
 
@@ -80,6 +83,20 @@ def test_no_bias_or_filter_overrules_a_grammar(engine):
     allowed = {ord(c) + 3: -100 for c in "0123456789"}
     sampling = Sampling(top_k=3, top_p=0.5, min_p=0.2, logit_bias=allowed | {100: 100, EOS: 100})
     assert_digits(*serve(engine, held_to(DIGITS, sampling=sampling)))
+
+
+@pytest.mark.parametrize(("quick", "compilations"), [(math.inf, 5), (0, 1)], ids=["quick", "slow"])
+def test_only_a_quick_grammar_is_compiled_for_each_request(
+    engine, monkeypatch, quick, compilations
+):
+    monkeypatch.setattr(compiler, "_QUICK_SECONDS", quick)
+    monkeypatch.setattr(compiler, "LLMatcher", built := Mock(wraps=LLMatcher))
+    monkeypatch.setattr(trial, "objection", tried := Mock(wraps=trial.objection))
+    replies = serve(engine, held_to(DIGITS))
+    replies += serve(engine, *(held_to(DIGITS, seed) for seed in range(1, 4)))
+    for reply in replies:
+        assert_digits(reply)
+    assert (built.call_count, tried.call_count) == (compilations, 1)
 
 
 def reference_chain(length):
