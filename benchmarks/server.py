@@ -74,11 +74,12 @@ def serving(shape: str, flags: Sequence[str] = ()) -> Iterator[tuple[Server, dic
             stderr=subprocess.STDOUT,
             text=True,
         ) as process:
+            assert process.stdout is not None
+            echo = Thread(target=sys.stderr.writelines, args=(process.stdout,))
             try:
-                assert process.stdout is not None
                 cache_tokens = _await_line(process.stdout, r"KV cache holds ([\d,]+)")
                 address, _, url = _await_line(process.stdout, r"ready at (\S+ and \S+)").split()
-                Thread(target=sys.stderr.writelines, args=(process.stdout,), daemon=True).start()
+                echo.start()
                 start = {
                     "start_seconds": time.perf_counter() - began,
                     "cache_tokens": int(cache_tokens.replace(",", "")),
@@ -90,6 +91,8 @@ def serving(shape: str, flags: Sequence[str] = ()) -> Iterator[tuple[Server, dic
                     yield server, start
             finally:
                 process.terminate()
+                if echo.is_alive():
+                    echo.join()
 
 
 def _await_line(output: Iterator[str], pattern: str) -> str:
