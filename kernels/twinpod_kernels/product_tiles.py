@@ -80,7 +80,9 @@ def _coded_vector_tile(matrix: Quantized, gpu: Gpu) -> Tile:
     if outputs >= 128 * gpu.multiprocessors:
         rows, width = 4 * matrix.packing, 4096
     else:
-        rows, width = 8 // matrix.packing, 2048
+        rows = 8 // matrix.packing
+        # Many programs are made narrower, so that all are resident at once.
+        width = 2048 if outputs <= 8 * rows * gpu.multiprocessors else 1024
     width = min(width, next_power_of_2(inputs))
     warps = min(cdiv(width, 512 * matrix.packing), 4)  # 16 bytes for each thread
     return Tile(tokens=1, outputs=rows, inputs=width, warps=warps)
