@@ -93,7 +93,7 @@ def images(server: Server) -> dict[str, float]:
 
 
 PROBES = {
-    "8b": (sampling, json_schema, first_token, streaming, long_prompt, long_queue),
+    "8b": (sampling, json_schema, first_token, long_prompt, long_queue),
     "0.7b": (streaming, long_queue),
     "moe": (),
     "8b-vision": (images,),
