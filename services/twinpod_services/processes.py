@@ -168,13 +168,22 @@ def _describe_end(process: BaseProcess) -> str:
 
 
 def _run_child(job: Job, log_format: LogFormat, pipe: Connection) -> None:
+    def ignore_signals() -> None:
+        signal.signal(_END_IMPORTS, signal.SIG_IGN)
+        if not job.drains:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def announce() -> None:
+        # Triton's compiler leaves handlers on these. While the main thread has one pending, the
+        # SIGINT behind it goes to another thread, and a main thread that waits is never woken.
+        ignore_signals()
+        pipe.send(None)
+
     prepare_process(log_format)
-    signal.signal(_END_IMPORTS, signal.SIG_IGN)
-    if not job.drains:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_signals()
     threading.Thread(target=_follow_parent, name="follow-parent", daemon=True).start()
     try:
-        job.run(lambda: pipe.send(None))
+        job.run(announce)
     except FATAL_ERRORS as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent's answer must not cut the exit.
         pipe.send(str(error))

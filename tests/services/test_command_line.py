@@ -165,6 +165,33 @@ def test_however_a_command_ends_it_leaves_no_process(minilm_folder, command, end
             assert f"the {ending} was killed by SIGKILL" in server.output
 
 
+COMPILES_A_KERNEL = """
+import atexit
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+@triton.jit
+def kernel(out):
+    tl.store(out, 1)
+
+source = triton.compiler.ASTSource(kernel, {"out": "*i32"})
+triton.compile(source, target=GPUTarget("cuda", 90, 32))
+atexit.register(print, "The engine has unwound")
+"""
+
+
+@pytest.mark.slow
+def test_an_engine_that_has_compiled_a_kernel_stops_without_being_killed(tiny_folder, tmp_path):
+    (plugin := tmp_path / "compiles.py").write_text(COMPILES_A_KERNEL)
+    variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    with start("engine", tiny_folder, "--device=cpu", f"--plugin={plugin}", **variables) as engine:
+        assert health(engine.address) == "SERVING"
+        engine.process.terminate()
+        assert engine.process.wait() == 0
+        assert "The engine has unwound" in engine.output
+
+
 @pytest.mark.slow
 def test_too_little_memory_is_reported_with_no_traceback(tiny_folder):
     flags = ["--device=cpu", "--cpu-kv-cache-gb=0.00001", "--max-model-len=512", "--port=0"]
