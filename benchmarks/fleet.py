@@ -7,14 +7,17 @@ import multiprocessing
 import random
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
+from threading import Barrier
+from typing import NamedTuple
 
 import grpc
+import numpy as np
 import psutil
 import uvloop
 
@@ -23,11 +26,19 @@ from benchmarks.shapes import model_folder
 from tests.services.pods import Pod, start, start_scripted_engine
 from twinpod import AsyncClient
 
-_CONNECTIONS = 64  # The kernel deals them to workers by hash, and fewer would fall unevenly.
+# The kernel deals them by hash, and the busiest worker sets the pace. Of four, it has on average
+# 13% more than its share of these, and would have 26% more of 64.
+_CONNECTIONS = 256
 _CHAT = [{"role": "user", "content": "The river bends twice before it reaches the mill. " * 50}]
 _QUEUE_LIMIT = 100
 _STREAMS = 256  # for each worker, so that the engine always offers more than the workers can take
 _TOKENIZING_SECONDS = 5
+# From a pod, its workers and the clients' processes, to a count and the seconds that it took.
+_LOADS: dict[str, Callable[[Pod, int, int], tuple[float, float]]] = {
+    "Tokenize calls": lambda pod, _, clients: _tokenize(pod.address, clients),
+    "Tokens over gRPC": lambda pod, n, clients: _stream(pod.address, _STREAMS * n, clients),
+    "Tokens over HTTP": lambda pod, n, clients: _stream(pod.url, _STREAMS * n, clients),
+}
 
 
 @contextmanager
@@ -40,21 +51,38 @@ def fleet(folder: Path, workers: int, **script: float) -> Iterator[tuple[Pod, Po
         yield pod, engine
 
 
-def scaling(folder: Path, workers: int, clients: int) -> None:
-    with fleet(folder, workers, step_seconds=0.005) as (pod, engine):
-        loads = {
-            "Tokenize calls": partial(_tokenize, pod.address, clients),
-            "tokens over gRPC": partial(_stream, pod.address, _STREAMS * workers, clients),
-            "tokens over HTTP": partial(_stream, pod.url, _STREAMS * workers, clients),
+class Rate(NamedTuple):
+    a_second: float
+    a_core_second: float  # of the tokenizer pod's
+    engine_cores: float
+
+
+def scaling(folder: Path, worker_counts: Sequence[int], clients: int, rounds: int) -> None:
+    """The pods take turns, since a shared machine's cores change speed from minute to minute."""
+    with ExitStack() as stack:
+        fleets = {
+            workers: stack.enter_context(fleet(folder, workers, step_seconds=0.005))
+            for workers in worker_counts
         }
-        for label, load in loads.items():
-            ours, engines = _core_seconds(pod), _core_seconds(engine)
-            count, seconds = load()
-            ours, engines = _core_seconds(pod) - ours, _core_seconds(engine) - engines
-            print(
-                f"{workers} workers, {label}: {count / seconds:,.0f} a second, "
-                f"{count / ours:,.0f} a core-second; the engine took {engines / seconds:.2f} cores"
-            )
+        for label, load in _LOADS.items():
+            rates = [
+                [_rate(partial(load, pod, n, clients), pod, e) for n, (pod, e) in fleets.items()]
+                for _ in range(rounds)
+            ]
+            medians = [Rate(*each) for each in np.median(rates, axis=0)]
+            for workers, rate in zip(fleets, medians, strict=True):
+                print(
+                    f"{label}, {workers} workers: {rate.a_second:,.0f} a second "
+                    f"({rate.a_second / medians[0].a_second:.2f}x), {rate.a_core_second:,.0f} a "
+                    f"core-second; the engine took {rate.engine_cores:.2f} cores"
+                )
+
+
+def _rate(load: Callable[[], tuple[float, float]], pod: Pod, engine: Pod) -> Rate:
+    ours, engines = _core_seconds(pod), _core_seconds(engine)
+    count, seconds = load()
+    ours, engines = _core_seconds(pod) - ours, _core_seconds(engine) - engines
+    return Rate(count / seconds, count / ours, engines / seconds)
 
 
 async def overload(pod: Pod) -> None:
@@ -102,12 +130,15 @@ async def memory(pod: Pod, engine: Pod) -> None:
 
 
 def _tokenize(address: str, processes: int) -> tuple[float, float]:
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        share = partial(_tokenize_for, _TOKENIZING_SECONDS, _CONNECTIONS // processes)
-        return sum(pool.map(share, [address] * processes)), _TOKENIZING_SECONDS
+    """The clients begin together, and the clock runs until the last call has ended."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
+        share = partial(_tokenize_share, _CONNECTIONS // processes, manager.Barrier(processes))
+        counts, seconds = zip(*pool.map(share, [address] * processes), strict=True)
+    return sum(counts), max(seconds)
 
 
-def _tokenize_for(seconds: float, connections: int, address: str) -> int:
+def _tokenize_share(connections: int, start: Barrier, address: str) -> tuple[int, float]:
     async def call_until(client: AsyncClient, end: float) -> int:
         count = 0
         while time.monotonic() < end:
@@ -115,10 +146,13 @@ def _tokenize_for(seconds: float, connections: int, address: str) -> int:
             count += 1
         return count
 
-    async def run() -> int:
+    async def run() -> tuple[int, float]:
         async with AsyncClient(address, connections=connections) as client:
-            end = time.monotonic() + seconds
-            return sum(await asyncio.gather(*(call_until(client, end) for _ in range(connections))))
+            await client.wait_until_ready()
+            await asyncio.to_thread(start.wait)
+            began = time.monotonic()
+            calls = (call_until(client, began + _TOKENIZING_SECONDS) for _ in range(connections))
+            return sum(await asyncio.gather(*calls)), time.monotonic() - began
 
     return uvloop.run(run())
 
@@ -144,10 +178,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--clients", type=int, default=8, help="processes that make the load")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each load, for a median")
     arguments = parser.parse_args()
     with model_folder("0.7b") as folder:
-        for workers in arguments.workers:
-            scaling(Path(folder), workers, arguments.clients)
+        scaling(Path(folder), arguments.workers, arguments.clients, arguments.rounds)
         with fleet(Path(folder), 1, most_requests=_QUEUE_LIMIT) as (pod, _):
             uvloop.run(overload(pod))
         with fleet(Path(folder), 1) as (pod, engine):
