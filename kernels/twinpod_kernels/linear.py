@@ -10,9 +10,6 @@ from twinpod_kernels.epilogue import Epilogue
 from twinpod_kernels.norm import Norm, normalize
 from twinpod_kernels.quantized import Quantized, widen
 
-# In float32, F.linear calls MKL, which on an AMD processor takes twice as long as oneDNN.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
-
 
 @dataclass(frozen=True, slots=True)
 class Weights:
@@ -25,8 +22,14 @@ def linear(x: Tensor, weights: Weights, norm: Norm | None, epilogue: Epilogue | 
     if norm is not None:
         x = normalize(x, norm, None)
     matrix = widen(weights.matrix, x.dtype)
-    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32:
+    if x.is_cpu and x.dtype == torch.float32 and _onednn_is_faster(len(x)):
         product = torch.ops.mkldnn._linear_pointwise(x, matrix, weights.bias, "none", [], "")
     else:
         product = F.linear(x, matrix, weights.bias)
     return product if epilogue is None else epilogue(product)
+
+
+def _onednn_is_faster(tokens: int) -> bool:
+    """F.linear calls MKL, which wins only on Intel's processors, and for a token or two."""
+    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+    return torch.backends.mkldnn.is_available() and not (is_intel and tokens <= 2)
