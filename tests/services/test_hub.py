@@ -74,6 +74,7 @@ def hub(smollm_folder, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_tokenizer_pod_downloads_no_weights_and_then_starts_offline(hub, tmp_path):
     arguments = ["acme/open", "--download-dir", tmp_path / "models"]
     unreachable = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}

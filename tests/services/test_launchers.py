@@ -79,10 +79,7 @@ class Case:
 
 @pytest.fixture(
     scope="module",
-    params=[
-        "olmo",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("mistral", "mixtral", "image")),
-    ],
+    params=["olmo", "mistral", "mixtral", "image"],
 )
 def case(request, tmp_path_factory, small_folder):
     return Case(request.param, tmp_path_factory.mktemp(request.param), small_folder)
@@ -122,10 +119,8 @@ class Launched(ExitStack):
         return [*own, *ranks], last
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    ["mp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torchrun", "ray"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["mp", "torchrun", "ray"])
 def test_two_ranks_say_what_one_does_and_a_dead_rank_ends_them_all(case, launcher):
     with Launched(launcher, case.flags) as launched:
         assert case.replies(launched.server) == case.expected

@@ -27,6 +27,7 @@ def test_xlm_roberta_embeds(machine, start, tmp_path):
     encoder.assert_embedded(replies, lambda states: states.mean(0))
 
 
+@pytest.mark.slow
 def test_three_adapters_and_the_base_share_a_batch(machine, start, tmp_path):
     base = save_checkpoint(machine, tmp_path, "mistral", **machine.decoder_sizes)
     settings = {"a": {"r": 16}, "b": {"r": 3, "targets": ["v_proj"]}, "c": {"targets": ["up_proj"]}}

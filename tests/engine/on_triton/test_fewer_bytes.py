@@ -23,7 +23,9 @@ def rounded_to(scheme, checkpoint):
     )
 
 
-@pytest.mark.parametrize("architecture", ["mistral", "mixtral"])
+@pytest.mark.parametrize(
+    "architecture", ["mistral", pytest.param("mixtral", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("scheme", ["fp8", "int8", "int4"])
 def test_weights_rounded_at_load(machine, start, tmp_path, scheme, architecture):
     """No step has over 64 tokens, past which Hopper would round those to FP8 too."""
