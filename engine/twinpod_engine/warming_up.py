@@ -11,6 +11,7 @@ import torch
 from twinpod_engine import memory
 from twinpod_engine.loading.building import load_draft_model
 from twinpod_engine.loading.settings import Pooling
+from twinpod_engine.loading.weights import pack_weights
 from twinpod_engine.lora.residents import Residents
 from twinpod_engine.models.model import Model
 from twinpod_engine.models.vision_language import VisionLanguageModel
@@ -46,6 +47,8 @@ def warm_up(
 ) -> Ready:
     setup, on_gpu = model.setup, model.setup.device.type == "cuda"
     draft_model = load_draft_model(options, model)
+    pack_weights(model)
+    pack_weights(draft_model)
     page_size = options.block_size or (64 if on_gpu else 16)
     sequences = Sequences(policy.row_count, setup.context_length, page_size, setup.device)
     vision = residents = None

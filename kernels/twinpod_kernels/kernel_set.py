@@ -27,6 +27,7 @@ class Kernels:
     compiling: Callable[[], AbstractContextManager[object]]
     # Whether products read quantized weights as they are. PyTorch's would widen them every time.
     reads_codes: bool = False
+    reads_packed: bool = False  # whether they use `Weights.packed`
 
 
 def pytorch_kernels() -> Kernels:
@@ -40,6 +41,7 @@ def pytorch_kernels() -> Kernels:
         mix_experts=experts.mix_experts,
         sample=sampling.sample,
         compiling=nullcontext,
+        reads_packed=True,
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from twinpod_kernels.epilogue import Epilogue
 from twinpod_kernels.norm import Norm, normalize
+from twinpod_kernels.packed import Packed
 from twinpod_kernels.quantized import Quantized, widen
 
 
@@ -15,18 +16,27 @@ from twinpod_kernels.quantized import Quantized, widen
 class Weights:
     matrix: Tensor | Quantized  # [outputs, inputs]
     bias: Tensor | None = None
+    packed: Packed | None = None  # stands in for both, so the matrix may be a shape alone
 
 
 def linear(x: Tensor, weights: Weights, norm: Norm | None, epilogue: Epilogue | None) -> Tensor:
     """Give `epilogue(norm(x) @ matrix.T + bias)` for a contiguous `x` of [tokens, inputs]."""
     if norm is not None:
         x = normalize(x, norm, None)
+    product = _multiply(x, weights)
+    return product if epilogue is None else epilogue(product)
+
+
+def _multiply(x: Tensor, weights: Weights) -> Tensor:
+    if weights.packed is not None:
+        return weights.packed.multiply(x)
     matrix = widen(weights.matrix, x.dtype)
     if x.is_cpu and x.dtype == torch.float32 and _onednn_is_faster(len(x)):
-        product = torch.ops.mkldnn._linear_pointwise(x, matrix, weights.bias, "none", [], "")
-    else:
-        product = F.linear(x, matrix, weights.bias)
-    return product if epilogue is None else epilogue(product)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(
+            x, matrix, weights.bias, "none", [], ""
+        )
+        return product
+    return F.linear(x, matrix, weights.bias)
 
 
 def _onednn_is_faster(tokens: int) -> bool:

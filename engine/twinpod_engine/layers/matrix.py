@@ -11,6 +11,7 @@ from twinpod_engine.layers.layer import Layer, Place
 from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.layers.storage import Held, Storage
 from twinpod_kernels.linear import Weights
+from twinpod_kernels.packed import pack
 from twinpod_kernels.quantized import Scheme
 
 
@@ -103,6 +104,13 @@ class Matrix(Layer):
         for theirs, ours in source.runs:
             share = self.storage.share_of(matrix, theirs, self.columns)
             self._weights = Weights(self.storage.write(share, ours, self.shape[0]), self.bias)
+
+    def pack(self, *, keeps_weight: bool = False) -> None:
+        """Trade the loaded matrix for a form that a CPU reads faster, if it has one."""
+        matrix = self._weights.matrix
+        if isinstance(matrix, Tensor) and (packed := pack(matrix, self.bias)):
+            self.storage.held = matrix if keeps_weight else matrix.to("meta")
+            self._weights = Weights(self.storage.held, self.bias, packed)
 
     def _take_bias(self, source: Source, bias: Tensor) -> None:
         assert self.bias is not None

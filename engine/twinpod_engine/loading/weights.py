@@ -13,7 +13,9 @@ from tqdm import tqdm
 from twinpod_engine.errors import StartError
 from twinpod_engine.layers.attention import CausalAttention
 from twinpod_engine.layers.layer import Layer, Place
+from twinpod_engine.layers.linear import Projection
 from twinpod_engine.layers.matrix import matrices_of
+from twinpod_engine.models.llama import LlamaForCausalLM
 from twinpod_engine.models.model import Model
 from twinpod_kernels.quantized import Quantized, widen
 
@@ -72,6 +74,16 @@ def randomize_weights(model: Model) -> None:
     for shape, fill in places:
         part = noise[: prod(shape)].uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
         fill(part.view(*shape))
+
+
+def pack_weights(model: Model | None) -> None:
+    """On a CPU, pack the matrices that each step of decoding reads whole. Take the digest first."""
+    if not isinstance(model, LlamaForCausalLM):
+        return
+    if model.setup.device.type == "cpu" and model.setup.kernels.reads_packed:
+        projections = [layer for layer in model.modules() if isinstance(layer, Projection)]
+        for layer in tqdm([*projections, model.head], desc="Packing weights", disable=None):
+            layer.pack(keeps_weight=layer is model.embedding)
 
 
 def weights_digest(model: Model) -> str:
