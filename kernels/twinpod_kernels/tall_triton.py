@@ -73,19 +73,21 @@ def _tall_product(
     first_run, place = tl.program_id(0) // IN_BAND * BAND, tl.program_id(0) % IN_BAND
     runs = tl.minimum(tl.cdiv(token_count, TOKENS) - first_run, BAND)
     first_token, first_pair = (first_run + place % runs) * TOKENS, place // runs * PAIRS
+    # A block that hangs over the last token loads slowly, so the last run overlaps the one before.
+    first_loaded = tl.maximum(tl.minimum(first_token, token_count - TOKENS), 0)
     total = tl.zeros((TOKENS, 2 * PAIRS), tl.float32)
 
     await_inputs()
     for start in range(0, INPUTS, x.block_shape[1]):
-        values = x.load([first_token, start])
+        values = x.load([first_loaded, start])
         weights = matrix.load([first_pair // SPAN, 0, first_pair % SPAN, start])
         total = tl.dot(values, tl.trans(tl.reshape(weights, (2 * PAIRS, values.shape[1]))), total)
 
     sides = tl.permute(tl.reshape(total, (TOKENS, PAIRS // ADJACENT, 2, ADJACENT)), 0, 1, 3, 2)
     left, right = tl.split(tl.reshape(sides, (TOKENS, PAIRS, 2)))
     columns = left_column(first_pair + tl.arange(0, PAIRS), SPAN)[None, :]
-    tokens = first_token + tl.arange(0, TOKENS)[:, None]
-    live, inside = tokens < token_count, columns < OUTPUTS
+    tokens = first_loaded + tl.arange(0, TOKENS)[:, None]
+    live, inside = (first_token <= tokens) & (tokens < token_count), columns < OUTPUTS
     if scales is not None:
         of_tokens = tl.load(scales[0] + tokens, live)
         left *= of_tokens * tl.load(scales[1] + columns, inside)
