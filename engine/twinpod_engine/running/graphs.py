@@ -35,10 +35,14 @@ def step_sizes(shape: HeadShape, most_draws: int, token_budget: int) -> list[Ste
 
 
 def _ladder(last: int, first: int, least_gap: int) -> list[int]:
-    """Double up to `least_gap`; after that, rungs are at most an eighth apart, or `least_gap`."""
+    """Double up to `least_gap`, which grows to 64 at 256 tokens, and to an eighth from 512 on.
+
+    Past 256, cuBLAS can take longer for a size between two multiples of 64 than for the larger.
+    """
     rungs = [first]
     while (top := rungs[-1]) < last:
-        rungs.append(top + max(min(top, least_gap), 1 << top.bit_length() >> 4))
+        gap = min(top, least_gap) if top < 256 else max(1 << top.bit_length() >> 4, 64)
+        rungs.append(top + gap)
     return [*rungs[:-1], last]
 
 
