@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from twinpod_engine import memory
-from twinpod_engine.devices import choose_device, choose_dtype
+from twinpod_engine.devices import choose_device, choose_dtype, limit_cublas_workspace
 from twinpod_engine.errors import StartError
 from twinpod_engine.layers.matrix import matrices_of
 from twinpod_engine.layers.setup import ModelSetup
@@ -49,6 +49,7 @@ def load_model(
     else:
         pooling = read_pooling(folder, architecture.causal)
     device = choose_device(options)
+    limit_cublas_workspace(device)
     trained_length = None if issubclass(architecture, GenerativeModel) else pooling.max_length
     setup = ModelSetup(
         config=config,
