@@ -46,10 +46,10 @@ def count_pages(
     options: EngineOptions, device: torch.device, page_bytes: int, largest_step: Callable[[], None]
 ) -> int:
     """Call this with everything but the KV cache allocated."""
+    if device.type == "cpu":
+        return _cpu_cache_bytes(options, page_bytes) // page_bytes
     if options.num_gpu_blocks_override is not None:
         return options.num_gpu_blocks_override
-    if device.type == "cpu":
-        return int(options.cpu_kv_cache_gb * GIB) // page_bytes
 
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
@@ -66,6 +66,23 @@ def count_pages(
             f"and {limit} {allowed / GIB:.1f} GiB, so no KV cache fits"
         )
     return (allowed - needed) // page_bytes
+
+
+def _cpu_cache_bytes(options: EngineOptions, page_bytes: int) -> int:
+    """Memory is only touched as the cache fills, so too large a one would fail while serving."""
+    total: int = psutil.virtual_memory().total
+    size: float
+    if options.num_gpu_blocks_override is not None:
+        flag, size = "--num-gpu-blocks-override", options.num_gpu_blocks_override * page_bytes
+    elif options.cpu_kv_cache_gb is not None:
+        flag, size = "--cpu-kv-cache-gb", options.cpu_kv_cache_gb * GIB
+    else:
+        return min(4 * GIB, total // 2)
+    if not size <= total:
+        raise StartError(
+            f"{flag} asks for {size / GIB:.1f} GiB, but the machine has {total / GIB:.1f} GiB"
+        )
+    return int(size)
 
 
 def fit_context(wanted: int, options: EngineOptions, pool: PagePool, page_bytes: int) -> int:

@@ -46,8 +46,8 @@ class EngineOptions:
     max_queued_requests: int = 8192
     # The share of the GPU's memory for weights, activations and the KV cache together.
     gpu_memory_utilization: float = 0.92
-    # The KV cache's size on a CPU, in GiB. Memory is only touched as the cache fills.
-    cpu_kv_cache_gb: float = 4.0
+    # The KV cache's size on a CPU, in GiB: 4, or half of a small machine's memory.
+    cpu_kv_cache_gb: float | None = None
     # The KV cache's size in pages, instead of what the memory allows.
     num_gpu_blocks_override: int | None = None
     # The tokens in a page: 64 on a GPU, 16 on a CPU.

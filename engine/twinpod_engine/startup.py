@@ -1,5 +1,6 @@
 """Builds an engine from a checkpoint folder, or one of the ranks that follow an engine."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from twinpod_engine.loading.weights import weights_digest
 from twinpod_engine.lora.library import Library
 from twinpod_engine.lora.reading import read_adapter
 from twinpod_engine.lora.residents import targets_of
+from twinpod_engine.memory import GIB
 from twinpod_engine.models.model import GenerativeModel, Model, Reranker
 from twinpod_engine.options import EngineOptions
 from twinpod_engine.parallel.ranks import ALONE, Ranks
@@ -71,6 +73,11 @@ def _starting() -> Iterator[None]:
             yield
     except torch.OutOfMemoryError as error:
         raise StartError(f"too little GPU memory: {'.'.join(str(error).split('.')[:5])}") from error
+    except RuntimeError as error:  # The host's allocator has no type of error to itself.
+        if refusal := re.search(r"can't allocate memory: \D*(\d+) bytes", str(error)):
+            size = int(refusal[1]) / GIB
+            raise StartError(f"too little memory for a tensor of {size:.1f} GiB") from error
+        raise
 
 
 def _load(

@@ -1,10 +1,11 @@
 """The limits that an engine settles on at its start, and the starts that it refuses."""
 
+import psutil
 import pytest
 import torch
 
 from tests.engine.checkpoints import editing_json
-from tests.engine.driving import generation, random_tokens, serve, start_on_cpu
+from tests.engine.driving import assert_refused, generation, random_tokens, serve, start_on_cpu
 from tests.engine.reference import assert_greedy
 from twinpod_engine.errors import StartError
 from twinpod_engine.report import Capabilities
@@ -49,6 +50,26 @@ def test_a_context_length_need_not_be_whole_pages(mistral):
 def test_a_context_that_cannot_be_served_stops_the_start(mistral, options, message):
     with pytest.raises(StartError, match=message):
         start_on_cpu(mistral.folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "saying"),
+    [
+        ({"cpu_kv_cache_gb": 2**20}, r"--cpu-kv-cache-gb asks for 1048576\.0 GiB, but the machine"),
+        ({"num_gpu_blocks_override": 2**40}, "--num-gpu-blocks-override asks for"),
+        ({"max_num_seqs": 2**48}, "too little memory for a tensor of"),
+    ],
+    ids=str,
+)
+def test_more_memory_than_the_machine_has_stops_the_start(mistral, options, saying):
+    assert_refused(mistral.folder, saying, **options)
+
+
+def test_the_default_cache_takes_half_of_a_small_machine(mistral, monkeypatch):
+    memory = psutil.virtual_memory()._replace(total=2**21)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    engine = start_on_cpu(mistral.folder, cpu_kv_cache_gb=None, block_size=8)
+    assert engine.load.page_count == 2**20 // (8 * TOKEN_BYTES)
 
 
 def test_weights_larger_than_the_memory_stop_the_start_before_they_are_read(folder):

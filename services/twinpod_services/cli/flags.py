@@ -139,7 +139,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "The share of the GPU's memory for weights, activations and the KV cache.",
         {"min": 0, "max": 1},
     ),
-    "cpu_kv_cache_gb": ("The KV cache's size on a CPU, in GiB.", {"min": 0}),
+    "cpu_kv_cache_gb": (
+        "The KV cache's size on a CPU, in GiB: 4, or half of a small machine's memory.",
+        {"min": 0},
+    ),
     "num_gpu_blocks_override": (
         "The KV cache's size in pages, instead of what the memory allows.",
         {"min": 1},
