@@ -14,6 +14,7 @@ class Capabilities:
     vocabulary_size: int
     embedding_size: int
     generates: bool
+    queue_limit: int  # a call's submissions arrive together, so it can have no more
     reranks: bool = False  # its embedding is one number: the score of a pair of texts
     sees: bool = False
 

@@ -48,6 +48,7 @@ def start_engine(
         vocabulary_size=model.setup.config.vocab_size,
         embedding_size=model.state_size,
         generates=isinstance(model, GenerativeModel),
+        queue_limit=policy.queue_limit,
         reranks=isinstance(model, Reranker),
         sees=ready.vision is not None,
     )

@@ -16,7 +16,7 @@ TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
 
 def test_the_capabilities_are_those_of_the_checkpoint(engine):
     assert engine.capabilities == Capabilities(
-        context_length=512, vocabulary_size=320, embedding_size=64, generates=True
+        context_length=512, vocabulary_size=320, embedding_size=64, generates=True, queue_limit=8192
     )
 
 

@@ -45,6 +45,7 @@ class ScriptedEngine:
             "vocabulary_size": 131_072,
             "embedding_size": 8,
             "generates": True,
+            "queue_limit": most_requests,
         }
         self.capabilities = Capabilities(**usual | given)
         self.most_requests = most_requests

@@ -71,6 +71,20 @@ def test_bad_input_is_refused_with_its_field_and_limit(encoder, fields, field, s
         encoder.client.embed(**fields)
 
 
+def test_a_call_that_an_empty_queue_cannot_hold_is_not_told_to_try_again(minilm_folder):
+    with (
+        start_scripted_engine(minilm_folder, most_requests=3) as engine,
+        start("tokenizer", "--engine", engine.address) as pod,
+    ):
+        assert len(pod.client.embed(["a"] * 3).embeddings) == 3
+        with refused("inputs", "queue holds 3"):
+            pod.client.embed(["a"] * 4)
+        with refused("n", "queue holds 3"):
+            list(pod.client.generate("a", n=4))
+        [model] = pod.client.list_models().models
+    assert (model.limits.max_choices, model.limits.max_embed_inputs) == (3, 3)
+
+
 def test_an_encoder_is_healthy_but_does_not_generate(encoder):
     with refused("model", "is an encoder"):
         list(encoder.client.generate("a"))

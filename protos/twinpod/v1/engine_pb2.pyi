@@ -145,6 +145,7 @@ class Welcome(_message.Message):
     RERANKS_FIELD_NUMBER: _builtins.int
     SEES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    QUEUE_LIMIT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of the link that it speaks."""
     model: _builtins.str
@@ -163,6 +164,8 @@ class Welcome(_message.Message):
     """Whether its embedding is the score of a pair of texts."""
     sees: _builtins.bool
     """Whether its prompts take images."""
+    queue_limit: _builtins.int
+    """The most submissions that may wait."""
     @_builtins.property
     def bundle_digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The digest of each of the bundle's files, by file name."""
@@ -185,10 +188,11 @@ class Welcome(_message.Message):
         reranks: _builtins.bool = ...,
         sees: _builtins.bool = ...,
         adapters: Global___Adapters | None = ...,
+        queue_limit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "reranks", b"reranks", "sees", b"sees", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "bundle_digests", b"bundle_digests", "checkpoint_digest", b"checkpoint_digest", "context_length", b"context_length", "embedding_size", b"embedding_size", "generates", b"generates", "model", b"model", "protocol_version", b"protocol_version", "queue_limit", b"queue_limit", "reranks", b"reranks", "sees", b"sees", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

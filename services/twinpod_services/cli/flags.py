@@ -14,6 +14,8 @@ from twinpod_tokenizers.bundle import TokenizerMode
 from twinpod_tokenizers.errors import InvalidPromptError
 from twinpod_tokenizers.json_text import parse_object
 
+MAX_INT32 = 2**31 - 1  # what a count in a message can hold
+
 _MODEL_HELP = "A Hugging Face Hub name, a folder, or a .gguf or .tensors file."
 Model = Annotated[str, typer.Argument(envvar="TWINPOD_MODEL", metavar="MODEL", help=_MODEL_HELP)]
 OptionalModel = Annotated[
@@ -134,7 +136,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "The most tokens in a step: 8,192 on a GPU, 512 on a CPU.",
         {"min": 1},
     ),
-    "max_queued_requests": ("The most requests that may wait. More are refused.", {"min": 1}),
+    "max_queued_requests": (
+        "The most requests that may wait. More are refused.",
+        {"min": 1, "max": MAX_INT32},
+    ),
     "gpu_memory_utilization": (
         "The share of the GPU's memory for weights, activations and the KV cache.",
         {"min": 0, "max": 1},

@@ -10,6 +10,7 @@ from twinpod_services.tokenizer_pod.calls import EmbedCall, Embeddings, Summary
 from twinpod_services.tokenizer_pod.endings import Endings
 from twinpod_services.tokenizer_pod.images import Encoded
 from twinpod_services.tokenizer_pod.limits import (
+    check_fits_queue,
     check_input_count,
     check_prompt_size,
     check_reply_size,
@@ -36,6 +37,7 @@ async def embed(model: ServedModel, call: EmbedCall, ticket: Ticket) -> Embeddin
     capabilities = model.capabilities()
     if capabilities.reranks:
         raise invalid("model", "is a cross-encoder; it reranks, and cannot embed")
+    check_fits_queue("inputs", len(call.inputs), capabilities.queue_limit)
     parts = [image for prompt in call.inputs for image in prompt.images]
     most_tokens = capabilities.context_length * len(call.inputs)
     images = await images_for_context(model, ticket, "inputs", parts, most_tokens)

@@ -8,7 +8,7 @@ from twinpod_engine.report import Ending
 from twinpod_services.errors import CallError, invalid
 from twinpod_services.tokenizer_pod.calls import GenerateCall, Part, Summary
 from twinpod_services.tokenizer_pod.choice import Choice
-from twinpod_services.tokenizer_pod.limits import check_generate_call
+from twinpod_services.tokenizer_pod.limits import check_fits_queue, check_generate_call
 from twinpod_services.tokenizer_pod.offloading import run_sized, work_for
 from twinpod_services.tokenizer_pod.pacer import Mailbox, Pacer
 from twinpod_services.tokenizer_pod.passage import Route
@@ -31,6 +31,7 @@ async def generate(
     try:
         check_generate_call(call)
         capabilities = model.capabilities()
+        check_fits_queue("n", call.n, capabilities.queue_limit)
         parts, length = call.prompt.images, capabilities.context_length
         images = await images_for_context(model, ticket, "prompt", parts, length)
         work = work_for(call.prompt) + call.format_size()

@@ -111,6 +111,7 @@ def write_text(text: str) -> tokenize_pb2.DetokenizeResponse:
 def write_model(model: ServedModel) -> model_pb2.Model:
     vocabulary = model.tokenizer.vocabulary
     capabilities = model.capabilities() if model.links else None
+    queue_limit = capabilities.queue_limit if capabilities else limits.MAX_EMBED_INPUTS
     return model_pb2.Model(
         name=model.name,
         base_model=model.base_name if model.adapter else "",
@@ -121,8 +122,8 @@ def write_model(model: ServedModel) -> model_pb2.Model:
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_prompt_size=limits.MAX_PROMPT_SIZE,
             max_chat_parts=limits.MAX_CHAT_PARTS,
-            max_choices=limits.MAX_CHOICES,
-            max_embed_inputs=limits.MAX_EMBED_INPUTS,
+            max_choices=min(limits.MAX_CHOICES, queue_limit),
+            max_embed_inputs=min(limits.MAX_EMBED_INPUTS, queue_limit),
             max_stop_strings=limits.MAX_STOP_STRINGS,
             max_stop_string_length=limits.MAX_STOP_STRING_LENGTH,
             max_stop_token_ids=limits.MAX_STOP_TOKEN_IDS,

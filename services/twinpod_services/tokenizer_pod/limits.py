@@ -76,6 +76,12 @@ def check_input_count(count: int, field: str = "inputs") -> None:
     _check_count(field, count, "entries", 1, MAX_EMBED_INPUTS)
 
 
+def check_fits_queue(field: str, count: int, queue_limit: int) -> None:
+    """An idle engine would refuse such a call too, so it must not be told to try again."""
+    if count > queue_limit:
+        raise invalid(field, f"makes {count} requests, but an engine's queue holds {queue_limit}")
+
+
 def check_reply_size(field: str, size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
         raise invalid(

@@ -8,6 +8,7 @@ from twinpod_services.tokenizer_pod.calls import Ranking, RerankCall
 from twinpod_services.tokenizer_pod.embedding import embed_all
 from twinpod_services.tokenizer_pod.limits import (
     MAX_PROMPT_SIZE,
+    check_fits_queue,
     check_input_count,
     check_prompt_size,
 )
@@ -28,6 +29,7 @@ async def rerank(model: ServedModel, call: RerankCall, ticket: Ticket) -> Rankin
     capabilities = model.capabilities()
     if not capabilities.reranks:
         raise invalid("model", "is no cross-encoder; it cannot rerank")
+    check_fits_queue("documents", len(call.documents), capabilities.queue_limit)
     work = sum(work_for(TextPrompt(text)) for text in (call.query, *call.documents))
     submissions = await run_sized(work, lambda: _submissions(model.tokenizer, call, capabilities))
     embeddings = await embed_all(Route(model, ticket, {}), submissions, [None] * len(submissions))

@@ -103,9 +103,12 @@ class ServedModel:
         return None if digest is None else replace(self, name=name, adapter=digest)
 
     def capabilities(self) -> Capabilities:
-        """What every engine can do. They run one checkpoint, so only their contexts can differ."""
-        offers = (link.welcome.capabilities for link in self.live_links())
-        return min(offers, key=lambda offer: offer.context_length)
+        """What every engine can do. They run one checkpoint, so only their limits can differ."""
+        offers = [link.welcome.capabilities for link in self.live_links()]
+        return replace(
+            min(offers, key=lambda offer: offer.context_length),
+            queue_limit=min(offer.queue_limit for offer in offers),
+        )
 
     def live_links(self) -> list[Link]:
         links = self.links

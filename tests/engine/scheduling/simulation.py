@@ -184,6 +184,7 @@ def simulate(page_count=64, page_size=4, **policy):
         vocabulary_size=320,
         embedding_size=1,
         generates=policy.causal,
+        queue_limit=policy.queue_limit,
         sees=True,
     )
     runner = SimulatedRunner(policy, page_size)
