@@ -84,6 +84,15 @@ def test_a_client_command_names_the_address_that_does_not_answer(command):
     assert address in only_line(run_twinpod(command, address, input="Hi\n"))
 
 
+@pytest.mark.parametrize(
+    ("command", "flag"), [("chat", "--max-tokens"), ("chat", "--seed"), ("bench", "--reply-tokens")]
+)
+def test_a_number_that_no_message_can_hold_names_its_flag(parrot, command, flag):
+    result = run_twinpod(command, parrot.address, flag, 2**63, input="Hi\n")
+    assert result.returncode == 2
+    assert flag in result.stderr
+
+
 def test_health_exits_with_zero_only_when_serving(parrot):
     assert run_twinpod("health", parrot.address).returncode == 0
 
@@ -98,6 +107,11 @@ def test_chat_keeps_the_conversation_and_prints_text_as_text(parrot):
     result = run_twinpod("chat", parrot.address, "--system", "secret", input="é\x1b[2J\n\nb\n")
     first = "[system]secret[user]é[2J"
     assert result.stdout.splitlines() == [first, f"{first}[assistant]{first}[user]b"]
+
+
+def test_chat_replaces_the_bytes_of_a_system_message_that_are_not_text(parrot):
+    result = run_twinpod("chat", parrot.address, "--system", os.fsdecode(b"\xff"), input="a\n")
+    assert result.stdout == "[system]\ufffd[user]a\n"
 
 
 def test_chat_in_a_terminal_outlives_a_refused_turn(parrot):

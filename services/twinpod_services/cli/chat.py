@@ -1,6 +1,7 @@
 """`twinpod chat`: a conversation in a terminal, or from a pipe."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,9 +32,9 @@ def converse(
             stream.reconfigure(errors="replace")
     interactive = sys.stdin.isatty()
     shown = [{"image": {"data": path.read_bytes()}} for path in images]
-    messages: list[Mapping[str, Any]] = (
-        [] if system is None else [{"role": "system", "content": system}]
-    )
+    messages: list[Mapping[str, Any]] = []
+    if system is not None:
+        messages.append({"role": "system", "content": os.fsencode(system).decode(errors="replace")})
     with Client(address, **dialing.for_grpc()) as client:
         for line in _read_turns(interactive):
             turn = {"role": "user", "content": [*shown, {"text": line}]}

@@ -10,6 +10,7 @@ import typer
 from twinpod_engine.options import EngineOptions
 from twinpod_services.cli.dialing import Dialing
 from twinpod_services.cli.flags import (
+    MAX_INT32,
     Address,
     Host,
     HttpPortNumber,
@@ -147,9 +148,13 @@ def chat(
             exists=True, dir_okay=False, help="Show it in the first turn; repeat it for several."
         ),
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, max=MAX_INT32, help="The most tokens in a reply.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="Defaults to the model's.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Fixes the draws.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=-(2**63), max=2**63 - 1, help="Fixes the draws.")
+    ] = None,
     *,
     dialing: Dialing,
 ) -> None:
@@ -176,7 +181,9 @@ def bench(
         int | None, typer.Option(min=1, help="Calls in all. Defaults to four for each in flight.")
     ] = None,
     prompt_words: Annotated[int, typer.Option(min=1, help="Random words in a prompt.")] = 500,
-    reply_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a reply.")] = 256,
+    reply_tokens: Annotated[
+        int, typer.Option(min=1, max=MAX_INT32, help="Tokens in a reply.")
+    ] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, typer.Option(help="1 keeps every token.")] = 1.0,
     processes: Annotated[int, typer.Option(min=1, help="Processes that share the calls.")] = 1,
