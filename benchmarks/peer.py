@@ -56,15 +56,17 @@ def time_vllm_steps(
 
 
 @contextmanager
-def serving_vllm(site: Path, shape: str, keys: Sequence[str]) -> Iterator[str]:
+def serving_vllm(
+    site: Path, shape: str, keys: Sequence[str], flags: Sequence[str]
+) -> Iterator[str]:
     """Gives the server's URL, once it is healthy."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     with model_folder(shape) as folder:
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
-        command += [f"--port={port}", *_SERVER_FLAGS, "--api-key", *keys]
-        if not is_whisper(shape):
-            command.append("--runner=pooling" if shape == ENCODER else "--tokenizer-mode=mistral")
+        command += [f"--port={port}", *_SERVER_FLAGS, *flags, "--api-key", *keys]
+        if shape != ENCODER and not is_whisper(shape):
+            command.append("--tokenizer-mode=mistral")
         with subprocess.Popen(command, env=_environment(site), stdout=sys.stderr) as process:
             try:
                 while not _is_healthy(port):

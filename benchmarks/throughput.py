@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -57,6 +58,7 @@ def _parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--arrival-seconds", type=float, default=20.0, help="for each rate")
     add("--probes", action="store_true", help="also run benchmarks/probes.py")
     add("--vllm", type=Path, help="the folder that holds the vllm package")
+    add("--vllm-flags", type=shlex.split, default=[], help="for its server, as one string")
     add("--only-vllm", action="store_true", help="leave Twinpod out")
     add("--kernel-cache", type=Path, help="keep Triton's kernels here, so that starts are warm")
     add("--json", type=Path, help="where to save every figure")
@@ -85,7 +87,8 @@ def _vllm(shape: str, options: argparse.Namespace) -> Iterator[Update]:
     if options.mixes:
         yield time_vllm(options.vllm, shape, options.mixes, options.repeats)
     if options.loads or options.embeddings:
-        with serving_vllm(options.vllm, shape, KEYS) as url:
+        flags = ["--runner=pooling"] * options.embeddings + options.vllm_flags
+        with serving_vllm(options.vllm, shape, KEYS, flags) as url:
             yield from _loads(Target(url, VLLM_MODEL), options)
             yield from _embeddings(options, http=Target(url, VLLM_MODEL))
 

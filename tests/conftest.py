@@ -10,9 +10,10 @@ from huggingface_hub import snapshot_download
 
 
 def pytest_addoption(pluginmanager):
-    """Triton reads this once. No later hook runs before the other conftests have imported it."""
+    """These are read at import. No later hook runs before the other conftests' imports."""
     if pluginmanager.get_plugin("pytestconfig").known_args_namespace.markexpr != "gpu":
         os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["USE_HUB_KERNELS"] = "NO"  # The reference is transformers' own code.
 
 
 def pytest_configure():

@@ -43,6 +43,8 @@ def save_model(machine, folder, settings):
     """On a GPU, the matrices are large enough for every GEMM, and a window spans several pages."""
     sizes = {k: v for k, v in machine.decoder_sizes.items() if k != "head_dim" or settings is DENSE}
     window = {"sliding_window": 5 * machine.page + 1} if settings.get("sliding_window") else {}
+    if "vocab_size_per_layer_input" in settings:
+        sizes.pop("vocab_size", None)
     if machine.device == "cpu" and "hidden_size_per_layer_input" in settings:
         settings = settings | {"hidden_size_per_layer_input": 0}
     return save_checkpoint(machine, folder, **sizes | settings | window)
