@@ -21,7 +21,7 @@ def capture_sizes(
             tokens=tokens,
             outputs=None,
             tiles=(0,) * len(shapes),
-            splits=tuple(tokens + each.spare_splits for each in shapes),
+            splits=tuple(each.most_splits(tokens) for each in shapes),
         )
         for tokens in _buckets(min(most_draws, token_budget), first=1, least_gap=16)
     ]
@@ -30,7 +30,7 @@ def capture_sizes(
             tokens=tokens,
             outputs=min(tokens, most_draws),
             tiles=tuple(tokens // each.tile_tokens + _SPARE_TILES for each in shapes),
-            splits=tuple(min(tokens, most_draws) + each.spare_splits for each in shapes),
+            splits=tuple(each.most_splits(min(tokens, most_draws)) for each in shapes),
         )
         for tokens in _buckets(min(token_budget, _MOST_TOKENS), first=16, least_gap=32)
     ]

@@ -25,9 +25,8 @@ class AttentionShape:
     def tile_tokens(self) -> int:
         return self.heads.tile_tokens
 
-    @property
-    def spare_splits(self) -> int:
-        return self.heads.spare_splits
+    def most_splits(self, tokens: int) -> int:
+        return tokens + self.heads.spare_splits(tokens)
 
     def cut(self, plan: Plan) -> AttentionWork:
         """A draft attends as a decoding request of its own would: a few tokens make a poor tile."""
@@ -55,7 +54,9 @@ class RecurrentShape:
     """Its chunks take the place of tiles, and its steps that of splits."""
 
     tile_tokens: int = CHUNK_TOKENS
-    spare_splits: int = 0
+
+    def most_splits(self, tokens: int) -> int:
+        return tokens
 
     def cut(self, plan: Plan) -> AttentionWork:
         assert plan.states is not None

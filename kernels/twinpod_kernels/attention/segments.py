@@ -34,7 +34,7 @@ class SegmentCutter(Cutter):
         starts = np.maximum(shared[:, 0], lengths - (self.window or _MOST_KEYS))
         keys, ends = lengths - starts, cuts.searchsorted(lengths)
         segments = ends - cuts.searchsorted(starts, "right") + 1
-        shares = keys * self.shape.spare_splits // max(int(keys.sum()), 1)
+        shares = keys * self.shape.spare_splits(len(keys)) // max(int(keys.sum()), 1)
         splits = list_splits(keys, np.minimum(shares, segments).clip(min=1), shared)
         tokens, part, parts, first_keys = splits[:, :4].T
         splits[:, 3] = np.where(part > 0, cuts[ends[tokens] - parts + part], first_keys)

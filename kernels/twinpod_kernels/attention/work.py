@@ -20,6 +20,7 @@ SPLIT_FIELDS = 6
 
 _ALIGNMENT = 64  # a shared prefix is cut between whole blocks of keys
 _PROGRAMS = 256  # enough to fill a large GPU
+_MOST_FILLINGS = 4  # No more than this many times as many are resident at once.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,14 +59,21 @@ class HeadShape:
         return 256
 
     @property
-    def spare_splits(self) -> int:
-        """How many more splits than decoding tokens a step can have."""
+    def filling_items(self) -> int:
+        """How many work items fill the GPU."""
         return max(_PROGRAMS // self.kv_heads, 1)
+
+    def spare_splits(self, tokens: int) -> int:
+        """How many more splits than decoding tokens a step can have: the shares of its keys.
+
+        Many tokens get finer shares, or a long context would run on alone after all the others.
+        """
+        return min(max(tokens, self.filling_items), _MOST_FILLINGS * self.filling_items)
 
     @property
     def shared_tiles(self) -> int:
         """Shared prefixes are cut into parts until they make this many tiles."""
-        return max(self.spare_splits // 2, 1)
+        return max(self.filling_items // 2, 1)
 
     def partial_count(self, split_count: int) -> int:
         """Shared partials come first, and the last `split_count` belong to the splits."""
@@ -85,7 +93,7 @@ class LatentShape(HeadShape):
         return 64
 
     @property
-    def spare_splits(self) -> int:
+    def filling_items(self) -> int:
         return max(_PROGRAMS // 2 // -(-self.heads // 64), 1)
 
     @property
@@ -115,7 +123,8 @@ class Cutter:
     def splits(self, lengths: NDArray[np.int64], shared: NDArray[np.int32]) -> NDArray[np.int32]:
         """All of a token's splits name its first key, and the kernel divides the rest."""
         keys = (lengths.clip(max=self.window) if self.window else lengths) - shared[:, 0]
-        part_keys = max(-(-int(keys.sum()) // self.shape.spare_splits), self.shape.fewest_keys)
+        shares = self.shape.spare_splits(len(keys))
+        part_keys = max(-(-int(keys.sum()) // shares), self.shape.fewest_keys)
         return list_splits(keys, np.maximum(keys // part_keys, 1), shared)
 
 

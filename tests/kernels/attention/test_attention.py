@@ -170,6 +170,13 @@ def test_the_work_stays_within_the_room_that_graphs_reserve(seed):
 
     work = plan_attention([1] * len(lengths), lengths, len(lengths), shared, shape)
 
-    assert len(work.splits) <= len(lengths) + shape.spare_splits
+    assert len(work.splits) <= len(lengths) + shape.spare_splits(len(lengths))
     shared_partials = (work.splits[:, 4] + work.splits[:, 5]).max()
     assert shared_partials + len(work.splits) <= shape.partial_count(len(work.splits))
+
+
+def test_a_long_context_among_many_short_ones_is_cut_to_their_size():
+    lengths = [7000, *[1000] * 99]
+    splits = plan_attention([1] * 100, lengths, 100, (), HeadShape(32, 8, 128, 2)).splits
+    assert max(lengths[token] / parts for token, _, parts, *_ in splits) < 1500
+    assert len(splits) < 110

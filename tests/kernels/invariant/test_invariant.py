@@ -175,7 +175,7 @@ def test_segments_stay_within_the_room_that_graphs_reserve(seed, window):
         [1] * count, lengths, count, shared, shape, window, SegmentCutter
     ).splits
 
-    assert len(splits) <= count + shape.spare_splits
+    assert len(splits) <= count + shape.spare_splits(count)
     assert (splits[:, 4] + splits[:, 5]).max() + len(splits) <= shape.partial_count(len(splits))
 
 
