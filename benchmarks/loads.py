@@ -1,5 +1,6 @@
 """Traffic for any server of OpenAI's API. Each load is seeded and bounded, and gives figures."""
 
+import asyncio
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -7,9 +8,11 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
-from benchmarks.mixes import random_prompt
+import uvloop
+
+from benchmarks.mixes import Request, random_prompt
 from benchmarks.transcription import transcriptions
-from twinpod_services.cli.bench_calls import Call, Target
+from twinpod_services.cli.bench_calls import Call, Target, connect
 from twinpod_services.cli.bench_figures import Figures, percentiles_ms
 from twinpod_services.cli.bench_load import Load, Sample, poisson_arrivals, run_loads
 from twinpod_services.cli.bench_prompts import random_calls
@@ -141,6 +144,20 @@ def measure_loads(
                     yield name, run(target, random.Random(f"{name} {rate:g} {repeat}"))
                 except FatalError as error:
                     yield name, {"error": str(error)}
+
+
+def generate_at_once(target: Target, requests: Sequence[Request]) -> list[int]:
+    """Send a mix from this process, as `Server.generate` does. Give each reply's length."""
+
+    async def run() -> list[int]:
+        async with connect(replace(target, stream=False)) as encode:
+            replies = []
+            for request in requests:
+                replies.append(asyncio.ensure_future(encode(Call(*request))()))
+                await asyncio.sleep(0)  # It is sent while the next is built.
+            return [reply.reply_tokens for reply in await asyncio.gather(*replies)]
+
+    return uvloop.run(run())
 
 
 def _send(target: Target, calls: Sequence[Call], concurrency: int | None = None) -> list[Sample]:

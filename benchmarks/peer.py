@@ -1,4 +1,4 @@
-"""vLLM, at its defaults: its in-process engine for the mixes, and its server for the loads.
+"""vLLM, at its defaults: its server, and for the time of single steps, its in-process engine.
 
 The engine's process imports this module with no Twinpod on its path.
 """
@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
@@ -18,7 +18,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
-from benchmarks.mixes import Request, measure
+from benchmarks.mixes import Request
 from benchmarks.shapes import ENCODER, is_whisper, model_folder
 
 VLLM_MODEL = "peer"
@@ -43,23 +43,22 @@ _ENVIRONMENT = {
 }
 
 
-def time_vllm(site: Path, shape: str, mixes: Sequence[str], repeats: int) -> Any:
-    """`site` is the folder that holds the `vllm` package."""
-    return _call(site, _time_mixes, shape, mixes, repeats)
-
-
 def time_vllm_steps(
     site: Path, shape: str, batches: list[list[list[int]]], drafts: int, head: str | None
 ) -> Any:
     """Give the seconds of a decoding step for each batch of prompts, with any EAGLE-3 head."""
-    return _call(site, _time_steps, shape, batches, drafts, head)
+    with NamedTemporaryFile() as file:
+        Path(file.name).write_text(json.dumps([shape, batches, drafts, head]))
+        command = [sys.executable, "-m", "benchmarks.peer", file.name]
+        subprocess.run(command, env=_environment(site), stdout=sys.stderr, check=True)
+        return json.load(file)
 
 
 @contextmanager
 def serving_vllm(
     site: Path, shape: str, keys: Sequence[str], flags: Sequence[str]
 ) -> Iterator[str]:
-    """Gives the server's URL, once it is healthy."""
+    """Gives the server's URL, once it is healthy. `site` holds the `vllm` package."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     with model_folder(shape) as folder:
@@ -91,15 +90,6 @@ def _is_healthy(port: int) -> bool:
             return False
 
 
-def _call(site: Path, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Run one of this module's functions in a process that has vLLM."""
-    with NamedTemporaryFile() as file:
-        Path(file.name).write_text(json.dumps(arguments))
-        command = [sys.executable, "-m", "benchmarks.peer", function.__name__, file.name]
-        subprocess.run(command, env=_environment(site), stdout=sys.stderr, check=True)
-        return json.load(file)
-
-
 @contextmanager
 def _engine(shape: str, **settings: Any) -> Iterator[Any]:
     with model_folder(shape) as folder:
@@ -114,23 +104,13 @@ def _engine(shape: str, **settings: Any) -> Iterator[Any]:
         )
 
 
-def _generate(engine: Any, requests: Sequence[Request]) -> list[int]:
+def _generate(engine: Any, requests: Sequence[Request]) -> None:
     sampling = partial(import_module("vllm").SamplingParams, temperature=0, ignore_eos=True)
-    replies = engine.generate(
+    engine.generate(
         [{"prompt_token_ids": request.prompt} for request in requests],
         [sampling(max_tokens=length) for _, length in requests],
         use_tqdm=False,
     )
-    return [len(reply.outputs[0].token_ids) for reply in replies]
-
-
-def _time_mixes(shape: str, mixes: Sequence[str], repeats: int) -> dict[str, Any]:
-    began = time.perf_counter()
-    with _engine(shape) as engine:
-        start_seconds = time.perf_counter() - began
-        rates = measure(partial(_generate, engine), mixes, repeats)
-    version = import_module("vllm").__version__
-    return {"version": version, "start_seconds": start_seconds, "rates": rates}
 
 
 def _time_steps(
@@ -149,10 +129,10 @@ def _time_steps(
             _generate(engine, [Request(prompt, length) for prompt in prompts])
             return time.perf_counter() - began, length - (accepted() - before) / len(prompts)
 
-        pairs = [[min(run(each, n) for _ in range(3)) for n in (16, 256)] for each in batches]
+        pairs = [[min(run(each, n) for _ in range(2)) for n in (16, 256)] for each in batches]
     return [(long[0] - short[0]) / (long[1] - short[1]) for short, long in pairs]
 
 
 if __name__ == "__main__":
-    _file = Path(sys.argv[2])
-    _file.write_text(json.dumps(globals()[sys.argv[1]](*json.loads(_file.read_text()))))
+    _file = Path(sys.argv[1])
+    _file.write_text(json.dumps(_time_steps(*json.loads(_file.read_text()))))

@@ -138,7 +138,7 @@ def _step_seconds(folder: Path, batches: list[list[list[int]]], head: str | None
     )
     engine = start_engine(folder, options)
     task = Generation(max_tokens=256, sampling=Sampling(temperature=0))
-    return [min(run(engine, each, task).step_seconds for _ in range(3)) for each in batches]
+    return [min(run(engine, each, task).step_seconds for _ in range(2)) for each in batches]
 
 
 if __name__ == "__main__":

@@ -4,16 +4,18 @@ import argparse
 import json
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from benchmarks.embedding import measure_embeddings
-from benchmarks.loads import KEYS, LOADS, measure_loads
+from benchmarks.loads import KEYS, LOADS, generate_at_once, measure_loads
 from benchmarks.mixes import MIXES, measure
-from benchmarks.peer import VLLM_MODEL, serving_vllm, time_vllm
+from benchmarks.peer import VLLM_MODEL, serving_vllm
 from benchmarks.probes import PROBES
 from benchmarks.results import Update, merge
 from benchmarks.server import serving
@@ -84,13 +86,15 @@ def _twinpod(shape: str, options: argparse.Namespace, flags: list[str]) -> Itera
 
 
 def _vllm(shape: str, options: argparse.Namespace) -> Iterator[Update]:
-    if options.mixes:
-        yield time_vllm(options.vllm, shape, options.mixes, options.repeats)
-    if options.loads or options.embeddings:
-        flags = ["--runner=pooling"] * options.embeddings + options.vllm_flags
-        with serving_vllm(options.vllm, shape, KEYS, flags) as url:
-            yield from _loads(Target(url, VLLM_MODEL), options)
-            yield from _embeddings(options, http=Target(url, VLLM_MODEL))
+    flags = ["--runner=pooling"] * options.embeddings + options.vllm_flags
+    began = time.perf_counter()
+    with serving_vllm(options.vllm, shape, KEYS, flags) as url:
+        yield {"start_seconds": time.perf_counter() - began}
+        target = Target(url, VLLM_MODEL, ClientCredentials(key=KEYS[0]))
+        for mix in options.mixes:
+            yield {"rates": measure(partial(generate_at_once, target), [mix], options.repeats)}
+        yield from _loads(target, options)
+        yield from _embeddings(options, http=target)
 
 
 def _loads(target: Target, options: argparse.Namespace) -> Iterator[Update]:
