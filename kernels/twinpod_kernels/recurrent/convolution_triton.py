@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinpod_kernels.launch_triton import await_inputs, launch
+from twinpod_kernels.launch_triton import admit_next, await_inputs, launch
 from twinpod_kernels.recurrent.reference import CONVOLUTION_WIDTH, Convolution, RecurrentWork
 from twinpod_kernels.recurrent.state_cache import StateCache
 from twinpod_kernels.recurrent.state_cache_triton import StateOperand, as_operand, find_cells
@@ -53,12 +53,13 @@ def _convolve_edges(
     ARE_STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program serves some channels of some runs."""
+    """One program serves some channels of some runs. Earlier steps wrote the old inputs."""
     lanes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     channels, inside = tl.minimum(lanes, CHANNELS - 1), lanes < CHANNELS
     cells, index = first_cell + channels, tl.program_id(1)
+    admit_next()
+    taps = [tl.load(weight + tap * CHANNELS + channels) for tap in (0, 1, 2, 3)]
 
-    await_inputs()
     while is_live(items, index, length):
         run = read_item(items, index)
         has_source = inside & (run.source != 0) & (run.run_items > 0)
@@ -67,6 +68,7 @@ def _convolve_edges(
             tl.load(find_cells(memory, run.source, cells + CHANNELS), has_source, 0.0),
             tl.load(find_cells(memory, run.source, cells + 2 * CHANNELS), has_source, 0.0),
         )
+        await_inputs()
         tl.debug_barrier()  # Several threads can hold one element. All must read it first.
         inputs = x + run.first.to(tl.int64) * STRIDE + channels
         for each in range(index, index + run.run_items):
@@ -75,8 +77,7 @@ def _convolve_edges(
             for place in range(end - item.count, end if ARE_STEPS else tl.minimum(end, PAST)):
                 total = tl.zeros((BLOCK,), tl.float32)
                 for tap in tl.static_range(PAST + 1):
-                    weights = tl.load(weight + tap * CHANNELS + channels)
-                    total += weights * _input_at(place - PAST + tap, inputs, old, STRIDE)
+                    total += taps[tap] * _input_at(place - PAST + tap, inputs, old, STRIDE)
                 row = out + (run.first + place).to(tl.int64) * CHANNELS
                 tl.store(row + channels, _activate(total, bias, channels, inside), inside)
             if item.destination != 0:
@@ -84,6 +85,7 @@ def _convolve_edges(
                     saved = find_cells(memory, item.destination, cells + tap * CHANNELS)
                     tl.store(saved, _input_at(end - PAST + tap, inputs, old, STRIDE), inside)
         index += tl.num_programs(1)
+    await_inputs()
 
 
 @triton.jit

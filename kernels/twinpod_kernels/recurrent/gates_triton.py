@@ -1,11 +1,11 @@
-"""The output gates on Triton."""
+"""The output gates on Triton. They are brief, so the next GEMM starts on its weights at once."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinpod_kernels.launch_triton import await_inputs, launch
+from twinpod_kernels.launch_triton import admit_next, await_inputs, launch
 from twinpod_kernels.recurrent.gates import GatedNorm
 
 _BLOCK = 1024
@@ -52,6 +52,7 @@ def _gated_norm(
     columns, inside = groups * GROUP + lanes, (groups < WIDTH // GROUP) & (lanes < GROUP)
     scales = tl.load(weight + groups % (WEIGHTS // GROUP) * GROUP + lanes, inside).to(tl.float32)
 
+    admit_next()
     await_inputs()
     values = tl.load(x + token * WIDTH + columns, inside, 0.0).to(tl.float32)
     shares = tl.load(gate + token * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
@@ -77,6 +78,7 @@ def _sigmoid_gate(
     """One program serves some columns of one token."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    admit_next()
     await_inputs()
     values = tl.load(x + token * WIDTH + columns, inside).to(tl.float32)
     shares = tl.load(gate + token * GATE_STRIDE + columns % GATES, inside).to(tl.float32)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinpod_kernels.launch_triton import await_inputs, launch
+from twinpod_kernels.launch_triton import admit_next, await_inputs, launch
 from twinpod_kernels.recurrent.chunked_scan_triton import scan_chunks
 from twinpod_kernels.recurrent.reference import Recurrence, RecurrentWork
 from twinpod_kernels.recurrent.scan_operands_triton import (
@@ -54,17 +54,21 @@ def _scan_steps(
     out: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """One program advances some rows of one head's state, for some runs. It reads them once."""
+    """One program advances some rows of one head's state, for some runs.
+
+    It reads them once, and since earlier steps wrote them, while the previous kernel still runs.
+    """
     head, index = tl.program_id(1), tl.program_id(2)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     lanes, is_row = tl.arange(0, scan.KEY_LANES)[None, :], rows < scan.VALUE_SIZE
     cells, inside = rows[:, None] * scan.KEY_SIZE + lanes, is_row[:, None] & (lanes < scan.KEY_SIZE)
 
-    await_inputs()
+    admit_next()
     while is_live(items, index, length):
         run = read_item(items, index)
         source = find_head(memory, scan, run.source, first_head + head)
         state = tl.load(source + cells, inside & ((run.source != 0) & (run.run_items > 0)), 0.0)
+        await_inputs()
         for each in range(index, index + run.run_items):
             step = read_item(items, each)
             destination = find_head(memory, scan, step.destination, first_head + head)
@@ -74,6 +78,7 @@ def _scan_steps(
             place = (step.first.to(tl.int64) * scan.HEADS + head) * scan.VALUE_SIZE
             tl.store(out + place + rows, result, is_row)
         index += tl.num_programs(2)
+    await_inputs()
 
 
 @triton.jit
