@@ -99,7 +99,7 @@ class PublicServices:
         model = self._find(request.model, context)
         call = await run_sized(_work(context), partial(requests.read_embed_call, request))
         embeddings = await embed(model, call, context)
-        work = sum(map(len, embeddings.vectors)) // 4
+        work = sum(8 + len(vector) // 32 for vector in embeddings.vectors)
         return await run_sized(work, partial(responses.write_embeddings, embeddings))
 
     async def Rerank(self, request: RerankRequest, context: CallContext) -> RerankResponse:
