@@ -189,8 +189,10 @@ def _qwen_config(family, text, tokenizer):
         sections = [pairs // 4, 3 * pairs // 8, 3 * pairs // 8]
         text["rope_scaling"] = {"type": "mrope", "mrope_section": sections}
     elif family.startswith("qwen3_5"):
-        heads = {name: size for name, size in text.items() if name.endswith("head_dim")}
-        text |= copy.deepcopy(HYBRIDS["qwen3.5 moe" if "moe" in family else "qwen3.5"]) | heads
+        given = {
+            name: size for name, size in text.items() if name.endswith(("head_dim", "per_tok"))
+        }
+        text |= copy.deepcopy(HYBRIDS["qwen3.5 moe" if "moe" in family else "qwen3.5"]) | given
         del text["architecture"]
         rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
         text["rope_parameters"] = rope | {"rope_theta": 100.0, "partial_rotary_factor": 0.25}
@@ -207,7 +209,7 @@ def _qwen_config(family, text, tokenizer):
         tower |= {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2}
     elif family == "qwen3_vl_moe":
         inner = 3 * text["hidden_size"] // 4
-        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": inner}
+        text = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": inner} | text
     return hf.AutoConfig.for_model(
         family,
         text_config=text,

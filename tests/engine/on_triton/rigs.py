@@ -84,6 +84,21 @@ class Checkpoint:
             assert len(reply.tokens) == reply.submission.task.max_tokens
             assert shortfall(logits, reply.tokens) <= margin
 
+    @torch.no_grad()
+    def assert_scored(self, replies):
+        """Each has two top logprobs for all its tokens. The margin is `logits_and_margin`'s."""
+        for reply in replies:
+            ids = [*reply.submission.prompt, *reply.tokens]
+            ids = torch.tensor([ids], device=self.exact.device)
+            exact, rounded = (
+                model(ids).logits[0, :-1].float().log_softmax(1)
+                for model in (self.exact, self.rounded)
+            )
+            expected = torch.cat((exact.gather(1, ids[0, 1:, None]), exact.topk(2).values), 1)
+            ours = torch.tensor([[entry.own, *entry.top_logprobs] for entry in reply.logprobs])
+            margin = 2 * max(float((rounded - exact).abs().max()), FLOAT32_ERROR)
+            torch.testing.assert_close(ours, expected.cpu(), atol=margin, rtol=0)
+
     def assert_embedded(self, replies, pool):
         """No vector is more than twice as far from the exact one as the worst of transformers."""
         ours, theirs = [], []

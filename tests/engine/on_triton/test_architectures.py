@@ -4,24 +4,14 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.driving import embedding, generation
-from tests.engine.on_triton.rigs import GPT_OSS_SIZES, INTERPRETER, save_checkpoint
+from tests.engine.on_triton.families import settings_for
+from tests.engine.on_triton.rigs import INTERPRETER, save_checkpoint
 from tests.tiny_adapters import save_adapter
-from tests.tiny_models import DBRX_EXPERTS, DEEPSEEK_FAMILY, HYBRIDS, OTHER_DECODERS
+from tests.tiny_models import DEEPSEEK_FAMILY, HYBRIDS, OTHER_DECODERS
 
 # Between them these reach every kernel and every unfused path.
 IN_THE_INTERPRETER = ["ministral 3", "qwen3 moe, partly dense", "stablelm 12b", "falcon rw"]
 IN_THE_INTERPRETER += ["gemma 4 moe", "gemma 4 e2b", "gemma 3", "dbrx"]
-# In bfloat16 a near tie can change a token's experts, so there each token takes them all.
-ON_THE_GPU = {
-    "gemma 4 moe": {
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "num_attention_heads": 8,
-        "top_k_experts": 4,
-    },
-    "dbrx": {"ffn_config": DBRX_EXPERTS | {"moe_top_k": 4}},
-    "gpt-oss": GPT_OSS_SIZES | {"num_experts_per_tok": 5},
-}
 
 
 @pytest.mark.parametrize(
@@ -30,10 +20,7 @@ ON_THE_GPU = {
 def test_each_decoder_prefills_and_decodes_as_transformers_does(machine, start, tmp_path, variant):
     if machine is INTERPRETER and variant not in IN_THE_INTERPRETER:
         pytest.skip("the others stand for it")
-    settings = OTHER_DECODERS[variant]
-    if machine is not INTERPRETER:
-        settings = settings | ON_THE_GPU.get(variant, {})
-    checkpoint = save_checkpoint(machine, tmp_path, **settings)
+    checkpoint = save_checkpoint(machine, tmp_path, **settings_for(machine, variant))
     submissions = [generation(machine.tokens(pages), 3) for pages in (1.5, 9)]
     checkpoint.assert_greedy(start(checkpoint).serve(*submissions))
 

@@ -1,19 +1,15 @@
 import pytest
 
 from tests.engine.driving import generation
+from tests.engine.on_triton.families import settings_for
 from tests.engine.on_triton.rigs import GPU, save_checkpoint
-from tests.tiny_models import DEEPSEEK_FAMILY
-
-# In bfloat16 a near tie can change a token's experts, so there each token takes them all.
-ALL_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
 
 
 @pytest.mark.parametrize("variant", ["deepseek v3", "glm-4.5", "mistral 4"])
 def test_each_family_prefills_and_decodes_as_transformers_does(machine, start, tmp_path, variant):
     """On the GPU, the long prompt takes an expanded step, and then an absorbed one."""
     on_gpu = machine is GPU
-    settings = DEEPSEEK_FAMILY[variant] | (ALL_EXPERTS if on_gpu else {})
-    checkpoint = save_checkpoint(machine, tmp_path, **settings)
+    checkpoint = save_checkpoint(machine, tmp_path, **settings_for(machine, variant))
     rig = start(checkpoint, max_num_batched_tokens=(32 if on_gpu else 6) * machine.page)
     prompts = [machine.tokens(pages) for pages in (1.5, 40 if on_gpu else 7)]
     checkpoint.assert_greedy(rig.serve(*(generation(prompt, 3) for prompt in prompts)))

@@ -1,24 +1,15 @@
 import pytest
 
 from tests.engine.driving import generation
+from tests.engine.on_triton.families import settings_for
 from tests.engine.on_triton.rigs import GPU, save_checkpoint
-from tests.tiny_models import HYBRIDS
 from twinpod_engine.api.submission import Sampling
 
-# The published sizes of heads. In bfloat16 a near tie can change a token's experts, so each token
-# takes them all.
-ON_THE_GPU = {
-    "qwen3.5 moe": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
-    "nemotron 3": {"head_dim": 128, "ssm_state_size": 128, "mamba_head_dim": 64},
-}
-ALL_EXPERTS = {"num_experts_per_tok": 4}
 
-
-@pytest.mark.parametrize("variant", ON_THE_GPU)
+@pytest.mark.parametrize("variant", ["qwen3.5 moe", "nemotron 3"])
 def test_a_state_goes_through_chunks_drafts_and_a_snapshot(machine, start, tmp_path, variant):
     on_gpu = machine is GPU
-    settings = HYBRIDS[variant] | (ON_THE_GPU[variant] | ALL_EXPERTS if on_gpu else {})
-    checkpoint = save_checkpoint(machine, tmp_path, **settings)
+    checkpoint = save_checkpoint(machine, tmp_path, **settings_for(machine, variant))
     page, budget = (16, 256) if on_gpu else (8, 16)
     rig = start(
         checkpoint,

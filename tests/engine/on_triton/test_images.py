@@ -9,8 +9,6 @@ from tests.engine.seeing import Prompter
 from tests.pictures import noise
 from tests.tiny_vision_models import FAMILIES, save_vision_model
 
-_NOT_ON_A_GPU = ("gemma4_e2b", "qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe")
-
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_prompt_with_images_is_as_near_to_transformers_as_rounding_allows(
@@ -18,14 +16,14 @@ def test_a_prompt_with_images_is_as_near_to_transformers_as_rounding_allows(
 ):
     if machine is INTERPRETER and family not in ("pixtral", "qwen3_vl", "gemma3"):
         pytest.skip("the towers use no Triton kernel, and these stand for the other decoders")
-    if machine is not INTERPRETER and family in _NOT_ON_A_GPU:
-        pytest.skip("a close relative stands for it")
     sizes = machine.decoder_sizes | {"max_position_embeddings": 64 * machine.page}
     if family.startswith("gemma"):  # Releases of transformers differ on images past the window.
         sizes["sliding_window"] = 80
     if family == "gemma4":  # In bfloat16 a near tie could change a token's experts.
         sizes["top_k_experts"] = 4
-    if family == "qwen3_5":  # the published sizes of heads
+    if family.endswith("moe"):
+        sizes["num_experts_per_tok"] = 4
+    if family.startswith("qwen3_5"):  # the published sizes of heads
         sizes |= {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     exact = save_vision_model(tmp_path, family, **sizes)
     dtype = getattr(torch, machine.dtype)

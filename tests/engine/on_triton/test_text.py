@@ -12,7 +12,6 @@ from tests.engine.grammars.spelling import EOS, VOCABULARY, text_of
 from tests.engine.on_triton.rigs import (
     CACHE_PAGES,
     CONTEXT_PAGES,
-    FLOAT32_ERROR,
     GIB,
     STEP_PAGES,
     noting_compiles,
@@ -134,17 +133,7 @@ def test_a_grammar_binds_its_own_request_alone(machine, mistral, rig):
 
 def test_logprobs_of_a_prompt_in_chunks_and_of_its_reply(machine, mistral, rig):
     prompt = machine.tokens(STEP_PAGES + 2.5, seed=11)
-    [reply] = rig.serve(generation(prompt, 3, logprobs=2, prompt_logprobs=2))
-    ids = torch.tensor([prompt + reply.tokens], device=machine.device)
-    with torch.no_grad():
-        exact, rounded = (
-            model(ids).logits[0, :-1].float().log_softmax(1)
-            for model in (mistral.exact, mistral.rounded)
-        )
-    expected = torch.cat((exact.gather(1, ids[0, 1:, None]), exact.topk(2).values), 1)
-    ours = torch.tensor([[entry.own, *entry.top_logprobs] for entry in reply.logprobs])
-    margin = 2 * max(float((rounded - exact).abs().max()), FLOAT32_ERROR)
-    torch.testing.assert_close(ours, expected.cpu(), atol=margin, rtol=0)
+    mistral.assert_scored(rig.serve(generation(prompt, 3, logprobs=2, prompt_logprobs=2)))
 
 
 def test_a_decoder_embeds_beside_a_generation(machine, mistral, rig):
