@@ -98,3 +98,32 @@ def recording_drafts():
 
     with patch.object(HeadDrafter, "draft", record):
         yield proposals
+
+
+def add_mtp(folder, model, settings):
+    """Give a head, whose tensors are added to those of the model in the folder."""
+    family = settings["architecture"]
+    is_qwen = "qwen" in family
+    one = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
+    one |= {"num_hidden_layers": 1} | ({"mlp_layer_types": ["sparse"]} if "lite" in family else {})
+    head = FusingHead(folder / "body", normalizes=True, **settings | one)
+    body, (of_embeddings, of_states) = head.body_tensors(), (norm.weight for norm in head.norms)
+    if is_qwen:
+        own = {
+            "fc": head.fc.weight,
+            "pre_fc_norm_embedding": of_embeddings,
+            "pre_fc_norm_hidden": of_states,
+        }
+        tensors = body | {f"{name}.weight": tensor for name, tensor in own.items()}
+        add_tensors(folder, {f"mtp.{name}": tensor for name, tensor in tensors.items()})
+        return head
+    own = {"eh_proj": head.fc.weight, "enorm": of_embeddings, "hnorm": of_states}
+    own |= {
+        "shared_head.norm": body.pop("norm.weight"),
+        "shared_head.head": model.lm_head.weight,
+    }
+    own |= {"embed_tokens": model.get_input_embeddings().weight}
+    tensors = {name.removeprefix("layers.0."): tensor for name, tensor in body.items()}
+    tensors |= {f"{name}.weight": tensor for name, tensor in own.items()}
+    add_tensors(folder, {f"model.layers.2.{name}": tensor for name, tensor in tensors.items()})
+    return head

@@ -1,11 +1,14 @@
 """Draft heads on the Triton kernels, and on a GPU under graphs."""
 
+import copy
+
 import pytest
 
 from tests.engine.driving import generation
 from tests.engine.grammars.spelling import VOCABULARY, text_of
+from tests.engine.on_triton.families import settings_for
 from tests.engine.on_triton.rigs import on_gpu_only, save_checkpoint
-from tests.tiny_heads import FusingHead, add_tensors, recording_drafts, save_eagle3
+from tests.tiny_heads import FusingHead, add_mtp, add_tensors, recording_drafts, save_eagle3
 from twinpod_engine.api.submission import Sampling
 
 NARROW = Sampling(temperature=0, logit_bias={5: 20, 6: 20})  # Some drafts hit, and some do not.
@@ -54,6 +57,21 @@ def test_a_head_drafts_what_its_reference_would_also_after_a_hit(
         )
     ]
     assert sum(hits) >= 0.9 * len(hits) > 0  # Rounding moves close calls among 5,000 tokens.
+
+
+@on_gpu_only
+@pytest.mark.parametrize("variant", ["deepseek v3", "qwen3.5 moe"])
+def test_mtp_drafts_under_the_graphs(machine, start, tmp_path, variant):
+    settings = settings_for(machine, variant)
+    checkpoint = save_checkpoint(machine, tmp_path, **settings, num_nextn_predict_layers=1)
+    add_mtp(tmp_path, copy.deepcopy(checkpoint.exact).cpu(), settings)
+    rig = start(checkpoint, speculate="mtp", num_gpu_blocks_override=400, **ALWAYS)
+
+    replies = rig.serve(*(generation(machine.tokens(n / 2), n, NARROW) for n in (40, 3, 17)))
+
+    checkpoint.assert_greedy(replies)
+    assert 0 < rig.engine.load.accepted_draft_count < rig.engine.load.draft_count
+    assert rig.replay_count == sum(2 + plan.draft_count for plan in rig.plans)
 
 
 @on_gpu_only

@@ -26,7 +26,7 @@ from tests.engine.driving import (
 )
 from tests.engine.reference import assert_greedy
 from tests.other_formats import save_as_mistral_does
-from tests.tiny_heads import FusingHead, add_tensors, recording_drafts, save_eagle3
+from tests.tiny_heads import FusingHead, add_mtp, add_tensors, recording_drafts, save_eagle3
 from tests.tiny_models import MIXED_WINDOWS, OTHER_DECODERS, save_tiny_model
 from twinpod_engine.api.submission import Sampling
 from twinpod_kernels.sampling.reference import pack_settings, sample
@@ -203,41 +203,13 @@ def test_mistrals_heads_have_two_blocks_in_its_own_layout(main, tmp_path, family
     assert_drafts(main, partial(head.draft_logits, main.model), speculate_model=str(folder))
 
 
-def save_with_mtp(folder, family):
-    """Give the model and its head, whose tensors are added to the model's."""
-    settings = OTHER_DECODERS[family]
-    main = Main(folder, save_tiny_model(folder, **settings, num_nextn_predict_layers=1))
-    is_qwen = "qwen" in family
-    one = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
-    one |= {"num_hidden_layers": 1} | ({"mlp_layer_types": ["sparse"]} if "4.7" in family else {})
-    head = FusingHead(folder / "body", normalizes=True, **settings | one)
-    body, (of_embeddings, of_states) = head.body_tensors(), (norm.weight for norm in head.norms)
-    if is_qwen:
-        own = {
-            "fc": head.fc.weight,
-            "pre_fc_norm_embedding": of_embeddings,
-            "pre_fc_norm_hidden": of_states,
-        }
-        tensors = body | {f"{name}.weight": tensor for name, tensor in own.items()}
-        add_tensors(folder, {f"mtp.{name}": tensor for name, tensor in tensors.items()})
-        return main, head
-    own = {"eh_proj": head.fc.weight, "enorm": of_embeddings, "hnorm": of_states}
-    own |= {
-        "shared_head.norm": body.pop("norm.weight"),
-        "shared_head.head": main.model.lm_head.weight,
-    }
-    own |= {"embed_tokens": main.model.get_input_embeddings().weight}
-    tensors = {name.removeprefix("layers.0."): tensor for name, tensor in body.items()}
-    tensors |= {f"{name}.weight": tensor for name, tensor in own.items()}
-    add_tensors(folder, {f"model.layers.2.{name}": tensor for name, tensor in tensors.items()})
-    return main, head
-
-
 @pytest.mark.parametrize(
     "family", ["deepseek v3", "glm-4.5", "glm-4.7-flash, with rope in halves", "qwen3.5 moe"]
 )
 def test_mtp_drafts_with_the_checkpoints_own_layer(tmp_path, family):
-    main, head = save_with_mtp(tmp_path, family)
+    settings = OTHER_DECODERS[family]
+    main = Main(tmp_path, save_tiny_model(tmp_path, **settings, num_nextn_predict_layers=1))
+    head = add_mtp(tmp_path, main.model, settings)
     # A recurrent model's drafts stop short of a page's edge, so they need larger pages.
     page = 4 * PAGE if "qwen" in family else PAGE
     assert_drafts(main, partial(head.draft_logits, main.model), page, speculate="mtp")
