@@ -26,6 +26,7 @@ from twinpod_kernels.quantization.dequantize_triton import (
     MatrixOperand,
     as_operand,
     dequantize_tile,
+    load_octets,
     row_scales,
 )
 
@@ -154,6 +155,8 @@ def accumulate(
         prefetch(cells + tl.minimum(lines, STRIDE - 1)[None, :])
     scales = row_scales(matrix, rows)
     total = tl.zeros((rows.shape[0], vectors.shape[1]), tl.float32)
+    if matrix.IS_FP4:
+        ahead = load_octets(matrix, rows, split * SPLIT_INPUTS, BLOCK)
 
     await_inputs()
     for start in range(0, SPLIT_INPUTS, BLOCK):
@@ -162,6 +165,10 @@ def accumulate(
         places = first // matrix.PACKING + tl.arange(0, BLOCK // matrix.PACKING)
         codes = tl.load(cells + places[None, :], ((places < STRIDE) | EVEN)[None, :], 0)
         values = tl.load(vectors + inputs[:, None], ((inputs < INPUTS) | EVEN)[:, None], 0.0)
-        weights = dequantize_tile(matrix, codes, rows, first, values.dtype)
+        if matrix.IS_FP4:
+            octets, ahead = ahead, load_octets(matrix, rows, first + BLOCK, BLOCK)
+            weights = dequantize_tile(matrix, codes, rows, first, values.dtype, octets)
+        else:
+            weights = dequantize_tile(matrix, codes, rows, first, values.dtype)
         total = tl.dot(weights, values, total, input_precision="ieee")
     return total * scales

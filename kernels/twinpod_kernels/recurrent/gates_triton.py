@@ -1,4 +1,4 @@
-"""The output gates on Triton. They are brief, so the next GEMM starts on its weights at once."""
+"""The output gates on Triton."""
 
 import torch
 import triton
@@ -52,7 +52,7 @@ def _gated_norm(
     columns, inside = groups * GROUP + lanes, (groups < WIDTH // GROUP) & (lanes < GROUP)
     scales = tl.load(weight + groups % (WEIGHTS // GROUP) * GROUP + lanes, inside).to(tl.float32)
 
-    admit_next()
+    admit_next()  # The next GEMM starts on its weights while the scan runs.
     await_inputs()
     values = tl.load(x + token * WIDTH + columns, inside, 0.0).to(tl.float32)
     shares = tl.load(gate + token * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
@@ -78,7 +78,6 @@ def _sigmoid_gate(
     """One program serves some columns of one token."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    admit_next()
     await_inputs()
     values = tl.load(x + token * WIDTH + columns, inside).to(tl.float32)
     shares = tl.load(gate + token * GATE_STRIDE + columns % GATES, inside).to(tl.float32)
