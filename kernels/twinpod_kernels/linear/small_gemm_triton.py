@@ -26,7 +26,6 @@ from twinpod_kernels.quantization.dequantize_triton import (
     MatrixOperand,
     as_operand,
     dequantize_tile,
-    load_octets,
     row_scales,
 )
 
@@ -155,8 +154,6 @@ def accumulate(
         prefetch(cells + tl.minimum(lines, STRIDE - 1)[None, :])
     scales = row_scales(matrix, rows)
     total = tl.zeros((rows.shape[0], vectors.shape[1]), tl.float32)
-    if matrix.IS_FP4:
-        ahead = load_octets(matrix, rows, split * SPLIT_INPUTS, BLOCK)
 
     await_inputs()
     for start in range(0, SPLIT_INPUTS, BLOCK):
@@ -165,10 +162,21 @@ def accumulate(
         places = first // matrix.PACKING + tl.arange(0, BLOCK // matrix.PACKING)
         codes = tl.load(cells + places[None, :], ((places < STRIDE) | EVEN)[None, :], 0)
         values = tl.load(vectors + inputs[:, None], ((inputs < INPUTS) | EVEN)[:, None], 0.0)
-        if matrix.IS_FP4:
-            octets, ahead = ahead, load_octets(matrix, rows, first + BLOCK, BLOCK)
-            weights = dequantize_tile(matrix, codes, rows, first, values.dtype, octets)
-        else:
-            weights = dequantize_tile(matrix, codes, rows, first, values.dtype)
+        weights = dequantize_tile(matrix, codes, rows, first, values.dtype)
         total = tl.dot(weights, values, total, input_precision="ieee")
+        if matrix.scales is not None:
+            total = _finished(total)
     return total * scales
+
+
+@triton.jit
+def _finished(product: tl.tensor) -> tl.tensor:
+    """Wait for Hopper's tensor cores, which read dequantized weights from registers as they run.
+
+    Triton would go on, and reuse those registers (triton-lang/triton#9433). Reading the sum waits.
+    """
+    if tl.target_info.cuda_capability_geq(9, 0):
+        product = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [product], tl.float32, is_pure=False, pack=1
+        )
+    return product

@@ -209,7 +209,7 @@ def experts_tile(
     if isinstance(matrices, Tensor) or not gpu.is_hopper or element_size != 2:
         return usual, False
     if matrices.is_fp4:
-        return _fp4_experts_tile(usual.tokens, routes.numel() // experts), False
+        return _fp4_experts_tile(usual.tokens), False
     if (
         not _multiplies_in_fp8(matrices)
         or matrices.shape[1] % _FP8_TURN
@@ -221,12 +221,8 @@ def experts_tile(
     return replace(usual, outputs=128 if has_blocks else usual.outputs, inputs=_FP8_TURN), True
 
 
-def _fp4_experts_tile(tokens: int, per_expert: int) -> Tile:
-    """Dequantizing takes as long as multiplying. Tiles are small, so that programs that share a
-    multiprocessor do both at once; or they have so many tokens that each weight is worth it.
-    """
-    if per_expert >= 768:
-        return Tile(tokens=256, outputs=128, inputs=128, warps=8, stages=3)
+def _fp4_experts_tile(tokens: int) -> Tile:
+    """Small, so that some of a multiprocessor's programs dequantize while others multiply."""
     inputs = 128 if tokens < 64 else 64
     return Tile(tokens=tokens, outputs=128, inputs=inputs, stages=4 if tokens == 64 else 3)
 

@@ -70,29 +70,23 @@ def quantize_tokens(x: Tensor, norm: Norm | None) -> Quantized:
 
 @triton.jit
 def dequantize_tile(
-    matrix: MatrixOperand,
-    cells: tl.tensor,
-    rows: tl.tensor,
-    start: tl.tensor,
-    DTYPE: tl.constexpr,
-    octets: "tl.tensor | None" = None,
+    matrix: MatrixOperand, cells: tl.tensor, rows: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Give the weights of some `rows`, [rows, 1], from the input `start` on, in DTYPE.
 
     A row's only scale is left to the caller, who can apply it to a sum and not to each weight.
-    FP4's scales can come as `octets`, loaded a turn ahead.
     """
     if matrix.scales is None:
         weights = cells
     else:
         ROWS: tl.constexpr = cells.shape[0]
         BLOCK: tl.constexpr = cells.shape[1] * matrix.PACKING
-        places = _find_scales(matrix, rows, start, BLOCK)
-        GROUP: tl.constexpr = BLOCK // places.shape[1]
+        GROUP: tl.constexpr = BLOCK if matrix.GROUPS == 1 else min(matrix.GROUP, BLOCK)
+        groups = start // matrix.GROUP + tl.arange(0, BLOCK // GROUP)
+        places = rows * matrix.GROUPS + tl.minimum(groups, matrix.GROUPS - 1)[None, :]
         if matrix.IS_FP4:
             weights = tl.reshape(_from_fp4(cells, DTYPE), (ROWS, BLOCK // GROUP, GROUP))
-            loaded = tl.load(matrix.scales + places) if octets is None else octets
-            weights *= _fp4_scales(matrix, loaded).to(DTYPE)[:, :, None]
+            weights *= load_scales(matrix, places).to(DTYPE)[:, :, None]
         elif matrix.INTEGER_BITS:
             weights = tl.reshape(
                 _biased_floats(cells, matrix.INTEGER_BITS), (ROWS, BLOCK // GROUP, GROUP)
@@ -130,33 +124,11 @@ def row_scales(matrix: MatrixOperand, rows: tl.tensor) -> tl.tensor:
 def load_scales(matrix: MatrixOperand, places: tl.tensor) -> tl.tensor:
     """Give some groups' scales in float32, without any global scale."""
     scales = tl.load(matrix.scales + places)
-    return _fp4_scales(matrix, scales) if matrix.IS_FP4 else scales.to(tl.float32)
-
-
-@triton.jit
-def load_octets(
-    matrix: MatrixOperand, rows: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Give FP4's scales for `dequantize_tile`, as bytes. Triton pipelines no load so narrow."""
-    return tl.load(matrix.scales + _find_scales(matrix, rows, start, BLOCK))
-
-
-@triton.jit
-def _find_scales(
-    matrix: MatrixOperand, rows: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    GROUP: tl.constexpr = BLOCK if matrix.GROUPS == 1 else min(matrix.GROUP, BLOCK)
-    groups = start // matrix.GROUP + tl.arange(0, BLOCK // GROUP)
-    return rows * matrix.GROUPS + tl.minimum(groups, matrix.GROUPS - 1)[None, :]
-
-
-@triton.jit
-def _fp4_scales(matrix: MatrixOperand, octets: tl.tensor) -> tl.tensor:
     if matrix.global_scales is not None:
-        scales = from_fp8(octets).to(tl.float32)
-    else:
-        scales = (octets.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    return scales
+        scales = from_fp8(scales)
+    elif matrix.IS_FP4:
+        scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scales.to(tl.float32)
 
 
 @triton.jit

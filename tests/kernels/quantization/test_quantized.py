@@ -179,7 +179,7 @@ def test_experts_dequantize_in_registers(bench, triton_kernels, form, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 8, 20, 40, 200, 1300])
+@pytest.mark.parametrize("tokens", [1, 8, 20, 40, 200])
 def test_experts_of_gpt_oss_in_each_tile(triton_kernels, tokens):
     bench = Bench("cuda", torch.bfloat16)
     matrices = (random_matrix(bench, 3 * rows, 2880, FORMS[7]) for rows in (5760, 2880))
