@@ -42,6 +42,7 @@ class GatedDeltaNet(ScanLayer):
     def forward(self, x: Tensor, norm: RMSNorm | None, batch: Batch, view: LayerView) -> Tensor:
         if norm is not None and len(x) > 1:  # For one token, each GEMV fuses it.
             x, norm = norm(x), None
+        # The large GEMM goes first, so that it starts on its weights during the block before.
         qkv, gate = self.qkvz(x, batch, norm=norm).tensor_split([sum(self.shape.widths)], 1)
         betas, steps = self.gates(x, batch, norm=norm).chunk(2, 1)
         return self.mix(qkv, gate, steps, betas, view)

@@ -20,7 +20,7 @@ SPLIT_FIELDS = 6
 
 _ALIGNMENT = 64  # a shared prefix is cut between whole blocks of keys
 _PROGRAMS = 256  # enough to fill a large GPU
-_MOST_FILLINGS = 4  # No more than this many times as many are resident at once.
+_OVERSUBSCRIPTION = 4  # Splits gain nothing past this multiple of what fills the GPU.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,21 +59,21 @@ class HeadShape:
         return 256
 
     @property
-    def filling_items(self) -> int:
-        """How many work items fill the GPU."""
+    def items_to_fill_gpu(self) -> int:
         return max(_PROGRAMS // self.kv_heads, 1)
 
     def spare_splits(self, tokens: int) -> int:
-        """How many more splits than decoding tokens a step can have: the shares of its keys.
+        """How many more splits than decoding tokens a step can have.
 
-        Many tokens get finer shares, or a long context would run on alone after all the others.
+        It grows with the batch, or a long context would stay whole and finish after all the others.
         """
-        return min(max(tokens, self.filling_items), _MOST_FILLINGS * self.filling_items)
+        fewest = self.items_to_fill_gpu
+        return min(max(tokens, fewest), _OVERSUBSCRIPTION * fewest)
 
     @property
     def shared_tiles(self) -> int:
         """Shared prefixes are cut into parts until they make this many tiles."""
-        return max(self.filling_items // 2, 1)
+        return max(self.items_to_fill_gpu // 2, 1)
 
     def partial_count(self, split_count: int) -> int:
         """Shared partials come first, and the last `split_count` belong to the splits."""
@@ -93,7 +93,7 @@ class LatentShape(HeadShape):
         return 64
 
     @property
-    def filling_items(self) -> int:
+    def items_to_fill_gpu(self) -> int:
         return max(_PROGRAMS // 2 // -(-self.heads // 64), 1)
 
     @property

@@ -16,6 +16,7 @@ from tests.engine.driving import random_tokens, serve, spy
 from tests.engine.reference import final_states, reply_logits, shortfall
 from tests.tiny_models import save_tiny_model
 from twinpod_engine.api.options import EngineOptions
+from twinpod_engine.api.submission import Sampling
 from twinpod_engine.running.runner import Runner
 from twinpod_engine.startup.start import start_engine
 from twinpod_kernels.kernel_set import triton_kernels
@@ -23,6 +24,8 @@ from twinpod_kernels.kernel_set import triton_kernels
 GIB = 2**30
 CONTEXT_PAGES, CACHE_PAGES, STEP_PAGES = 64, 80, 16
 FLOAT32_ERROR = 1e-4
+# With two tokens to choose from, some drafts are right and some are not.
+NARROW = Sampling(temperature=0, logit_bias={5: 20, 6: 20})
 # gpt-oss's published sizes. Some releases of transformers take this limit whatever the config says.
 GPT_OSS_SIZES = {"head_dim": 64, "swiglu_limit": 7.0}
 

@@ -7,11 +7,9 @@ import pytest
 from tests.engine.driving import generation
 from tests.engine.grammars.spelling import VOCABULARY, text_of
 from tests.engine.on_triton.families import settings_for
-from tests.engine.on_triton.rigs import on_gpu_only, save_checkpoint
+from tests.engine.on_triton.rigs import NARROW, on_gpu_only, save_checkpoint
 from tests.tiny_heads import FusingHead, add_mtp, add_tensors, recording_drafts, save_eagle3
-from twinpod_engine.api.submission import Sampling
 
-NARROW = Sampling(temperature=0, logit_bias={5: 20, 6: 20})  # Some drafts hit, and some do not.
 ALWAYS = {"num_speculative_tokens": 2, "min_speculative_tokens": 2}
 
 

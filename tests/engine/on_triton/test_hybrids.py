@@ -2,8 +2,7 @@ import pytest
 
 from tests.engine.driving import generation
 from tests.engine.on_triton.families import settings_for
-from tests.engine.on_triton.rigs import GPU, save_checkpoint
-from twinpod_engine.api.submission import Sampling
+from tests.engine.on_triton.rigs import GPU, NARROW, save_checkpoint
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5 moe", "nemotron 3"])
@@ -20,10 +19,8 @@ def test_a_state_goes_through_chunks_drafts_and_a_snapshot(machine, start, tmp_p
         num_speculative_tokens=2,
         min_speculative_tokens=1,
     )
-    # With two tokens to choose from, some drafts are right and some are not.
-    narrow = Sampling(temperature=0, logit_bias={5: 20, 6: 20})
     short, long = [5, 6, 6, 5, 5, 6, 5, 5], machine.tokens(20 if on_gpu else 9)
-    replies = rig.serve(generation(short, 30 if on_gpu else 5, narrow), generation(long, 2))
+    replies = rig.serve(generation(short, 30 if on_gpu else 5, NARROW), generation(long, 2))
     assert any(plan.draft_count for plan in rig.plans)
     assert rig.replay_count >= len(rig.plans) * on_gpu
 

@@ -7,19 +7,18 @@ import pytest
 
 from tests.engine.driving import Reply, drain, generation, record
 from tests.engine.on_triton.families import settings_for
-from tests.engine.on_triton.rigs import on_gpu_only, save_checkpoint
+from tests.engine.on_triton.rigs import NARROW, on_gpu_only, save_checkpoint
 from tests.tiny_models import DEEPSEEK_FAMILY, HYBRIDS, OTHER_DECODERS
-from twinpod_engine.api.submission import Caller, Sampling
+from twinpod_engine.api.submission import Caller
 from twinpod_engine.scheduling.budget import StepBudget
 
 pytestmark = on_gpu_only
 
 ROWS = 8
-WINDOWED = [name for name in OTHER_DECODERS if name.startswith(("gemma", "gpt-oss", "phi"))]
-NARROW = Sampling(temperature=0, logit_bias={5: 20, 6: 20})  # Some drafts hit, and some do not.
+DECODERS = [name for name in OTHER_DECODERS if name.startswith(("gemma", "gpt-oss", "phi"))]
 
 
-@pytest.mark.parametrize("variant", [*WINDOWED, *DEEPSEEK_FAMILY, *HYBRIDS])
+@pytest.mark.parametrize("variant", [*DECODERS, *DEEPSEEK_FAMILY, *HYBRIDS])
 def test_chunks_a_hit_drafts_and_preemption_keep_the_logits(machine, start, tmp_path, variant):
     checkpoint = save_checkpoint(machine, tmp_path, **settings_for(machine, variant))
     drafts = {"speculate": "ngram", "num_speculative_tokens": 2, "min_speculative_tokens": 1}
