@@ -28,10 +28,14 @@ from twinpod_kernels.attention.work import TILE_FIELDS
 from twinpod_kernels.launch_triton import await_inputs, current_gpu, launch
 
 ROWS = gl.constexpr(64)  # of a warpgroup
-BLOCK = gl.constexpr(128)  # keys a turn
 SLOTS = gl.constexpr(4)  # Blocks of keys and of values alternate in the ring.
 UNSEEN = gl.constexpr(1 << 30)  # a position past every token
 TILE_STRIDE = gl.constexpr(TILE_FIELDS)
+
+
+def hopper_block(head_size: int) -> int:
+    """The keys in a turn. Wider heads leave fewer registers for scores, and less shared memory."""
+    return 128 if head_size <= 128 else 64
 
 
 def hopper_attention(operands: Operands, layout: KeyLayout, pages: Tensor, tiles: Tensor) -> None:
@@ -52,7 +56,7 @@ def _hopper_attention(
     item_count: gl.tensor,
 ) -> None:
     """An *item* is one tile's tokens, in the query heads of one KV head."""
-    SHAPE: gl.constexpr = [SLOTS, 1, 1, BLOCK, layout.HEAD_SIZE]
+    SHAPE: gl.constexpr = [SLOTS, 1, 1, layout.BLOCK, layout.HEAD_SIZE]
     buffers = gl.allocate_shared_memory(heads.dtype, SHAPE, heads.layout)
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
@@ -103,6 +107,7 @@ def _fetch_items(
     """An unwritten line could hold a NaN. So a page that runs past the last key is read from before
     its own start, where TMA gives zeros, and its keys come to lie at its end."""
     PAGE: gl.constexpr = layout.PAGE_SIZE
+    BLOCK: gl.constexpr = layout.BLOCK
     buffers, filled, emptied = ring
     turn = 0
     for round in range(gl.cdiv(item_count, gl.num_programs(0))):
@@ -136,7 +141,7 @@ def _attend_items(
 ) -> None:
     SIZE: gl.constexpr = layout.HEAD_SIZE
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [256 // SIZE, SIZE // 8], [4, 1], [1, 0])
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, layout.BLOCK, 16])
     DTYPE: gl.constexpr = operands.queries.dtype.element_ty
     queries = gl.allocate_shared_memory(DTYPE, [ROWS, SIZE], gl.NVMMASharedLayout(128, 16, rank=2))
     dims = gl.arange(0, SIZE, gl.SliceLayout(0, LINES))[None, :]
@@ -156,10 +161,10 @@ def _attend_items(
             state, turn = _attend(queries, (own, first, last), layout, ring, turn, start, end)
 
             if gl.load(tile + 5) == 0:
-                result = _normalized(operands, item, FIRST_ROW, state).to(DTYPE)
+                # The queries' buffer is free, and turns the result into whole lines.
+                queries.store(_normalized(operands, item, FIRST_ROW, state).to(DTYPE))
                 starts = (tokens.to(gl.int64) * operands.HEADS + heads) * SIZE
-                result = gl.convert_layout(result, LINES)
-                gl.store(operands.out + starts[:, None] + dims, result, live[:, None])
+                gl.store(operands.out + starts[:, None] + dims, queries.load(LINES), live[:, None])
             else:
                 _store_partial(operands, item, FIRST_ROW, state)
 
@@ -176,6 +181,7 @@ def _attend(
 ) -> gl.tuple:
     """Give the softmax's state, as `online_softmax_triton` defines it, and the ring's next turn."""
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, layout.HEAD_SIZE, 16])
+    BLOCK: gl.constexpr = layout.BLOCK
     BY_ROW: gl.constexpr = positions[0].type.layout
     SCORES: gl.constexpr = BY_ROW.parent
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
@@ -221,6 +227,7 @@ def _softmax(
 ) -> gl.tuple:
     """Give a block's weights, the new peak and total, and the factor for what was summed before."""
     PAGE: gl.constexpr = layout.PAGE_SIZE
+    BLOCK: gl.constexpr = layout.BLOCK
     SCALE: gl.constexpr = LOG2_E * layout.SCALE
     own, first, last = positions
     scores = soft_capped(scores, layout)
@@ -246,7 +253,7 @@ def _take(ring: gl.tuple, turn: gl.tensor) -> "gl.shared_memory_descriptor":
     """Wait for a block of keys or values, and give its buffer."""
     buffers, filled, _ = ring
     mbarrier.wait(filled.index(turn % SLOTS), turn // SLOTS & 1)
-    return buffers.index(turn % SLOTS).reshape([BLOCK, buffers.shape[4]])
+    return buffers.index(turn % SLOTS).reshape([buffers.shape[3], buffers.shape[4]])
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinpod_kernels.attention.hopper_attention_gluon import hopper_attention
+from twinpod_kernels.attention.hopper_attention_gluon import hopper_attention, hopper_block
 from twinpod_kernels.attention.kv_cache import FP8_CACHE, PagedCache
 from twinpod_kernels.attention.online_softmax_triton import (
     LOG2_E,
@@ -118,7 +118,7 @@ def _attend(
         pipeline = rules.tiles(shape, 0, in_fp8, gpu)
         run(_flash_attention, work.tiles, pipeline, batch.last_visible, bias, shape.tile_rows)
     elif tile_count and cache and rules.takes_hopper_attention(shape, cache, spec, gpu):
-        hopper_attention(operands, layout(0), cache.pages, work.tiles)
+        hopper_attention(operands, layout(hopper_block(head_size)), cache.pages, work.tiles)
     elif tile_count:
         pipeline = rules.tiles(shape, tile_count, in_fp8, gpu)
         run(_flash_attention, work.tiles, pipeline, None, bias, shape.tile_rows)

@@ -41,7 +41,7 @@ def fits_hopper_attention(
     return (
         gpu.is_hopper
         and cache.pages.element_size() == 2
-        and shape.head_size in (64, 128)
+        and shape.head_size in (64, 128, 256)
         and shape.tile_rows == 128
         and cache.geometry.page_size in (16, 32, 64)
         and not spec.alibi_heads

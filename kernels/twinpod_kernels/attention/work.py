@@ -121,11 +121,15 @@ class Cutter:
         return [*(units * part // parts * _ALIGNMENT for part in range(parts)), length]
 
     def splits(self, lengths: NDArray[np.int64], shared: NDArray[np.int32]) -> NDArray[np.int32]:
-        """All of a token's splits name its first key, and the kernel divides the rest."""
+        """All of a token's splits name its first key, and the kernel divides the rest.
+
+        The count of parts is the nearest, so that contexts of one length use every share.
+        """
         keys = (lengths.clip(max=self.window) if self.window else lengths) - shared[:, 0]
         shares = self.shape.spare_splits(len(keys))
-        part_keys = max(-(-int(keys.sum()) // shares), self.shape.fewest_keys)
-        return list_splits(keys, np.maximum(keys // part_keys, 1), shared)
+        part_keys = max(-(-int(keys.sum()) // shares), 1)
+        parts = np.minimum((keys + part_keys // 2) // part_keys, keys // self.shape.fewest_keys)
+        return list_splits(keys, np.maximum(parts, 1), shared)
 
 
 def plan_attention(

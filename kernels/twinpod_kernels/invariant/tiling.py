@@ -27,6 +27,7 @@ from twinpod_kernels.attention.work import HeadShape
 from twinpod_kernels.launch_triton import Gpu
 from twinpod_kernels.linear.tiling import (
     SMALL_GEMM_MOST_TOKENS,
+    ExpertProduct,
     Tile,
     fitted,
     grouped_gemm_tile,
@@ -65,13 +66,13 @@ def gemm_tile(tokens: int, matrix: Tensor | Quantized, element_size: int, gpu: G
 
 def experts_tile(
     routes: Tensor, experts: int, matrices: Tensor | Quantized, element_size: int, gpu: Gpu
-) -> tuple[Tile, bool]:
+) -> tuple[Tile, ExpertProduct]:
     """Activations are never in FP8. A tile's rows are its tokens, except beside FP4."""
     assignments = routes.numel()
     if gpu.is_hopper and isinstance(matrices, Quantized) and not matrices.is_fp4:
         assignments = max(assignments, experts * _WGMMA_ROWS // 2)
     tile = grouped_gemm_tile(assignments, experts, element_size, gpu)
-    return _in_two_turns(tile, matrices.shape[1]), False
+    return _in_two_turns(tile, matrices.shape[1]), "as held"
 
 
 def _in_two_turns(tile: Tile, inputs: int) -> Tile:

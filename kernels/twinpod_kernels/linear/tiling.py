@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Literal
 
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -12,6 +13,7 @@ from twinpod_kernels.quantization.reference import Quantized
 
 SMALL_GEMM_MOST_TOKENS = 64  # past this, cuBLAS is faster
 _QUANTIZED_MOST_TOKENS = 256  # past this, it is faster to dequantize the matrix for cuBLAS
+_DEQUANTIZES_FROM_TOKENS = 512  # for each expert: then a 16-bit copy of the experts pays
 _FP8_TURN = 128  # the inputs in one turn of a product in FP8, and so in a block that it can scale
 _HOPPER_SHAPES = (128, 256), (128, 128), (64, 128), (64, 64)  # tokens and outputs
 
@@ -29,6 +31,9 @@ class Tile:
     prefetch: int = 0  # weights of each row that are read into L2 while the previous kernel runs
     rounds: bool = False  # whether the epilogue gets the product as it would be stored
 
+
+# How the experts multiply: by their weights as held, with both sides in FP8, or by a 16-bit copy.
+ExpertProduct = Literal["as held", "fp8", "dequantized"]
 
 _WARP_GEMV = Tile(tokens=1, outputs=8, inputs=256, warps=1)
 
@@ -200,25 +205,25 @@ def grouped_gemm_tile(assignments: int, experts: int, element_size: int, gpu: Gp
 
 def experts_tile(
     routes: Tensor, experts: int, matrices: Tensor | Quantized, element_size: int, gpu: Gpu
-) -> tuple[Tile, bool]:
-    """The tile for [tokens, k] routes, and whether the activations are in FP8 too.
+) -> tuple[Tile, ExpertProduct]:
+    """The tile for [tokens, k] routes.
 
-    They are not while reading the weights takes longer than multiplying.
+    Weights are read as they are held while that takes longer than multiplying.
     """
     usual = grouped_gemm_tile(routes.numel(), experts, element_size, gpu)
     if isinstance(matrices, Tensor) or not gpu.is_hopper or element_size != 2:
-        return usual, False
-    if matrices.is_fp4:
-        return _fp4_experts_tile(usual.tokens), False
+        return usual, "as held"
     if (
-        not _multiplies_in_fp8(matrices)
-        or matrices.shape[1] % _FP8_TURN
-        or len(routes) <= SMALL_GEMM_MOST_TOKENS
-        or usual.tokens < 64
+        _multiplies_in_fp8(matrices)
+        and matrices.shape[1] % _FP8_TURN == 0
+        and len(routes) > SMALL_GEMM_MOST_TOKENS
+        and usual.tokens >= 64
     ):
-        return usual, False
-    has_blocks = matrices.group < matrices.shape[1]
-    return replace(usual, outputs=128 if has_blocks else usual.outputs, inputs=_FP8_TURN), True
+        has_blocks = matrices.group < matrices.shape[1]
+        return replace(usual, outputs=128 if has_blocks else usual.outputs, inputs=_FP8_TURN), "fp8"
+    if routes.numel() >= _DEQUANTIZES_FROM_TOKENS * experts:
+        return usual, "dequantized"
+    return _fp4_experts_tile(usual.tokens) if matrices.is_fp4 else usual, "as held"
 
 
 def _fp4_experts_tile(tokens: int) -> Tile:

@@ -16,12 +16,13 @@ from twinpod_kernels.linear.epilogue import Epilogue
 from twinpod_kernels.linear.epilogue_triton import left_column, sink_for
 from twinpod_kernels.linear.reference import Weights
 from twinpod_kernels.linear.small_gemm_triton import accumulate
-from twinpod_kernels.linear.tiling import Tile, experts_tile
+from twinpod_kernels.linear.tiling import ExpertProduct, Tile, experts_tile
 from twinpod_kernels.moe.reference import Experts
 from twinpod_kernels.moe.routing_triton import ExpertLists, route
 from twinpod_kernels.quantization.dequantize_triton import (
     MatrixOperand,
     as_operand,
+    dequantize,
     dequantize_tile,
     quantize_tokens,
     row_scales,
@@ -34,7 +35,7 @@ def mix_by_expert(
     logits: Tensor,
     experts: Experts,
     stream: Tensor,
-    tiling: Callable[..., tuple[Tile, bool]] = experts_tile,
+    tiling: Callable[..., tuple[Tile, ExpertProduct]] = experts_tile,
 ) -> None:
     (tokens, width), held, gpu = x.shape, experts.routing.held, current_gpu()
     expert_count = len(held) if held else logits.shape[1]
@@ -51,11 +52,13 @@ def mix_by_expert(
             matrices = matrices.as_held
         outputs, inputs = matrices.shape[0] // expert_count, matrices.shape[1]
         assignments = routing_weights.numel()
-        tile, in_fp8 = tiling(routes.experts, logits.shape[1], matrices, x.element_size(), gpu)
+        tile, product = tiling(routes.experts, logits.shape[1], matrices, x.element_size(), gpu)
         scales = None
-        if in_fp8:
+        if product == "fp8":
             rounded = quantize_tokens(rows, None)
             rows, scales = rounded.codes.view(FP8), rounded.scales
+        elif product == "dequantized" and not isinstance(matrices, Tensor):
+            matrices = dequantize(matrices, x.dtype)
         sink = sink_for(epilogue, x.new_empty(assignments, 0), outputs)
         # An expert with assignments can leave its last tile partly empty.
         most_tiles = min(assignments // tile.tokens + expert_count, assignments)

@@ -180,3 +180,9 @@ def test_a_long_context_among_many_short_ones_is_cut_to_their_size():
     splits = plan_attention([1] * 100, lengths, 100, (), HeadShape(32, 8, 128, 2)).splits
     assert max(lengths[token] / parts for token, _, parts, *_ in splits) < 1500
     assert len(splits) < 110
+
+
+@pytest.mark.parametrize("length", range(30_000, 30_004))
+def test_long_contexts_of_one_length_use_every_share(length):
+    shape = HeadShape(32, 8, 128, 2)
+    assert len(plan_attention([1] * 8, [length] * 8, 8, (), shape).splits) == shape.spare_splits(8)

@@ -179,11 +179,19 @@ def test_experts_dequantize_in_registers(bench, triton_kernels, form, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 8, 20, 40, 200])
+@pytest.mark.parametrize("tokens", [1, 8, 20, 40, 200, 800])
 def test_experts_of_gpt_oss_in_each_tile(triton_kernels, tokens):
     bench = Bench("cuda", torch.bfloat16)
     matrices = (random_matrix(bench, 3 * rows, 2880, FORMS[7]) for rows in (5760, 2880))
     check_experts(bench, triton_kernels, tokens, *matrices)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[5], FORMS[8]], ids=lambda form: form[0])
+def test_very_busy_experts_multiply_by_a_dequantized_copy(triton_kernels, form):
+    bench = Bench("cuda", torch.bfloat16)
+    matrices = random_matrix(bench, 3 * 2 * 32, 96, form), random_matrix(bench, 3 * 96, 32, form)
+    check_experts(bench, triton_kernels, 800, *matrices)
 
 
 def scattered(matrix, experts=1):
