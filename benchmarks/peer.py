@@ -1,4 +1,4 @@
-"""vLLM, at its defaults: its server, and for the time of single steps, its in-process engine.
+"""vLLM, at its defaults: its server, and for what a server does not tell, its in-process engine.
 
 The engine's process imports this module with no Twinpod on its path.
 """
@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
@@ -18,17 +18,21 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
+import numpy as np
+
 from benchmarks.mixes import Request
 from benchmarks.shapes import ENCODER, is_whisper, model_folder
 
 VLLM_MODEL = "peer"
 _HOST = "127.0.0.1"
 _MEMORY_SHARE = 0.92  # Twinpod's default. At its own, vLLM runs out of memory.
+_WORKER = "benchmarks.peer_worker.Worker"
 _SERVER_FLAGS = (
     f"--host={_HOST}",
     f"--served-model-name={VLLM_MODEL}",
     f"--gpu-memory-utilization={_MEMORY_SHARE}",
     "--load-format=dummy",
+    f"--worker-cls={_WORKER}",
     "--api-server-count=4",
     "--disable-uvicorn-access-log",
 )
@@ -43,13 +47,11 @@ _ENVIRONMENT = {
 }
 
 
-def time_vllm_steps(
-    site: Path, shape: str, batches: list[list[list[int]]], drafts: int, head: str | None
-) -> Any:
-    """Give the seconds of a decoding step for each batch of prompts, with any EAGLE-3 head."""
+def in_vllm(site: Path, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function of this module in a process that has vLLM. JSON goes in and comes out."""
     with NamedTemporaryFile() as file:
-        Path(file.name).write_text(json.dumps([shape, batches, drafts, head]))
-        command = [sys.executable, "-m", "benchmarks.peer", file.name]
+        Path(file.name).write_text(json.dumps(arguments))
+        command = [sys.executable, "-m", "benchmarks.peer", function.__name__, file.name]
         subprocess.run(command, env=_environment(site), stdout=sys.stderr, check=True)
         return json.load(file)
 
@@ -97,6 +99,7 @@ def _engine(shape: str, **settings: Any) -> Iterator[Any]:
         yield import_module("vllm").LLM(
             str(folder),
             load_format="dummy",
+            worker_cls=_WORKER,
             skip_tokenizer_init=True,
             max_model_len=8192,
             gpu_memory_utilization=_MEMORY_SHARE,
@@ -104,19 +107,22 @@ def _engine(shape: str, **settings: Any) -> Iterator[Any]:
         )
 
 
-def _generate(engine: Any, requests: Sequence[Request]) -> None:
+def _generate(engine: Any, requests: Sequence[Request]) -> Any:
     sampling = partial(import_module("vllm").SamplingParams, temperature=0, ignore_eos=True)
-    engine.generate(
+    return engine.generate(
         [{"prompt_token_ids": request.prompt} for request in requests],
         [sampling(max_tokens=length) for _, length in requests],
         use_tqdm=False,
     )
 
 
-def _time_steps(
+def step_seconds(
     shape: str, batches: list[list[list[int]]], drafts: int, head: str | None
 ) -> list[float]:
-    """A long reply less a short one leaves decoding alone. Accepted drafts took no step."""
+    """Of a decoding step for each batch of prompts, with any EAGLE-3 head.
+
+    A long reply less a short one leaves decoding alone. Accepted drafts took no step.
+    """
     speculation = head and {"method": "eagle3", "model": head, "num_speculative_tokens": drafts}
     with _engine(shape, speculative_config=speculation, disable_log_stats=False) as engine:
 
@@ -133,6 +139,17 @@ def _time_steps(
     return [(long[0] - short[0]) / (long[1] - short[1]) for short, long in pairs]
 
 
+def routes(shape: str, prompts: list[list[int]], steps: int) -> Any:
+    """The experts that the last steps of decoding choose: [steps * layers, requests * k]."""
+    with _engine(
+        shape, enforce_eager=True, enable_return_routed_experts=True, kv_cache_memory_bytes=6 << 30
+    ) as engine:
+        replies = _generate(engine, [Request(prompt, steps + 1) for prompt in prompts])
+    chosen = np.stack([reply.outputs[0].routed_experts[-steps:] for reply in replies], axis=2)
+    chosen = chosen.reshape(-1, chosen[0, 0].size)
+    return chosen[chosen.any(axis=1)].tolist()  # A layer with no experts leaves zeros.
+
+
 if __name__ == "__main__":
-    _file = Path(sys.argv[1])
-    _file.write_text(json.dumps(_time_steps(*json.loads(_file.read_text()))))
+    _function, _file = globals()[sys.argv[1]], Path(sys.argv[2])
+    _file.write_text(json.dumps(_function(*json.loads(_file.read_text()))))

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from benchmarks.mixes import random_prompt
-from benchmarks.peer import time_vllm_steps
+from benchmarks.peer import in_vllm, step_seconds
 from benchmarks.shapes import SHAPES, model_folder
 from twinpod_engine.api.options import EngineOptions
 from twinpod_engine.api.submission import Generation, Sampling, Submission
@@ -121,7 +121,8 @@ def head(shape: str = "8b", vllm_site: str = "") -> None:
         Path(name, "config.json").write_text(json.dumps(SHAPES[shape] | _HEAD))
         timers = {"Twinpod": partial(_step_seconds, folder, batches)}
         if vllm_site:
-            timers["vLLM"] = partial(time_vllm_steps, Path(vllm_site), shape, batches, _HEAD_DRAFTS)
+            site = Path(vllm_site)
+            timers["vLLM"] = partial(in_vllm, site, step_seconds, shape, batches, _HEAD_DRAFTS)
         for label, timer in reversed(timers.items()):  # vLLM needs the whole card.
             for size, plain, drafted in zip(_BATCHES, timer(None), timer(name), strict=True):
                 step = f"{1000 * drafted:.2f} ms, or {drafted / plain:.3f} plain steps"

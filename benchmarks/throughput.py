@@ -67,6 +67,8 @@ def _parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     options, server_flags = parser.parse_known_args()
     if options.only_vllm and not options.vllm:
         parser.error("--only-vllm needs --vllm")
+    if options.vllm and options.embeddings and (options.mixes or options.loads):
+        parser.error("vLLM's server embeds or generates, so --embeddings needs a run of its own")
     if min(options.request_rate) <= 0:
         parser.error("--request-rate must be above 0")
     options.mixes = options.mixes or ([] if options.loads or options.embeddings else list(MIXES))
