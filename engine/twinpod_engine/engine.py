@@ -179,12 +179,11 @@ class Engine:
                 time.sleep(_IDLE_SECONDS)
             return self._read(previous)
 
-        if previous is None:
-            self._timer.launching()
-        elif previous.is_synchronous:  # Its tokens exist, and must not wait for this plan.
+        if previous and previous.is_synchronous:  # Its tokens must not wait for this plan.
             self._planned = plan
             return self._read(previous)
 
+        self._timer.launching(is_idle=previous is None)
         if self._matchers and self._matchers.constrains(plan):
             return self._advance_under_grammars(self._matchers, plan, previous)
         self._in_flight = self._runner.finish(self._runner.launch(plan), None)
@@ -238,7 +237,7 @@ class Engine:
         if step is not None:
             result = step.wait()
             self._ended_count += 1
-            self._timer.finished(step.plan)
+            self._timer.finished(step.plan, result.age)
             if self._matchers:
                 result = self._matchers.review(step.plan, result)
             self._scheduler.commit(step.plan, result)

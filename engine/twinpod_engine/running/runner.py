@@ -1,7 +1,8 @@
 """Queues a plan on the device: update the tables, run the model, then sample, score and pool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, compress
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from twinpod_engine.api.submission import Generation
 from twinpod_engine.cache.host_tier import Copies, CopyProgress
+from twinpod_engine.device.clock import DeviceClock
 from twinpod_engine.device.transfer import download
 from twinpod_engine.loading.pooling import Pooling
 from twinpod_engine.models.model import GenerativeModel
@@ -57,21 +59,21 @@ class Step:
     tokens: tuple[Sequence[int], Tensor] | None  # the rows that were sampled, and their tokens
     vectors: tuple[Pooler, Share, Tensor] | None
     scores: Scores | None
-    done: torch.cuda.Event | None
+    wait_for_device: Callable[[], float] | None  # gives `StepResult.age`
 
     @property
     def is_synchronous(self) -> bool:
-        return self.done is None
+        return self.wait_for_device is None
 
     def wait(self) -> StepResult:
         """Here the host waits for the GPU; and elsewhere only for drafts that a grammar checks."""
-        if self.done is not None:
-            self.done.synchronize()
+        age = self.wait_for_device() if self.wait_for_device else 0
         tokens, embeddings = self._tokens_by_row(), {}
         if self.vectors is not None:
             pooler, share, vectors = self.vectors
             embeddings = pooler.finish(vectors, share)
-        return StepResult(tokens, embeddings, *(self.scores.read() if self.scores else ((), {})))
+        logprobs = self.scores.read() if self.scores else ((), {})
+        return StepResult(tokens, embeddings, *logprobs, age)
 
     def _tokens_by_row(self) -> dict[int, list[int]]:
         if self.tokens is None:
@@ -99,6 +101,7 @@ class Runner:
         model, sequences = forward.model, forward.sequences
         self.forward = forward
         self._drafter, self._encoder = drafter, encoder
+        self._clock = DeviceClock()
         self._pooler = Pooler(pooling, sequences.spare_row, model)
         verifier = Verifier(sequences, most_draws) if drafter else None
         self.most_draws = (verifier or sequences).most_draws
@@ -158,10 +161,10 @@ class Runner:
             order = forward.outputs.argsort()
             picks = order[forward.outputs.searchsorted(sources(forward.spans), sorter=order)]
             scores = self._scorer.score(states, picks, forward.spans, sampled)
-        done = torch.cuda.current_stream().record_event() if states.is_cuda else None
+        wait = partial(self._clock.wait, self._clock.mark()) if states.is_cuda else None
         if self._drafter:
             self._drafter.observe(plan)
-        return Step(plan, tokens, vectors, scores, done)
+        return Step(plan, tokens, vectors, scores, wait)
 
     @torch.inference_mode()
     def copy(self, copies: Copies) -> None:

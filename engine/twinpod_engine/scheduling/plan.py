@@ -108,3 +108,4 @@ class StepResult:
     prompt_logprobs: Sequence[LogprobRun] = ()
     # One for each draw, so there can be more than tokens.
     reply_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
+    age: float = 0  # the seconds between the step's end on the device, and this being read

@@ -11,20 +11,26 @@ _LEAD_SHARE = 0.15
 
 
 class StepTimer:
-    """It reads the host's clock. A step begins when it is launched, or when the one before ends."""
+    """A step begins when it is launched, or when the one before ends, whichever is later.
+
+    It ends on the device. An eager launch keeps the host from reading it for tens of milliseconds.
+    If those counted, or a wait for arrivals did, the next wait would leave the device idle.
+    """
 
     def __init__(self, cost: CostModel, clock: Callable[[], float]) -> None:
         self._cost, self._clock = cost, clock
-        self._began = 0.0
+        self._began = self._launched = 0.0
 
-    def launching(self) -> None:
-        """Call it when the device is idle."""
-        self._began = self._clock()
+    def launching(self, *, is_idle: bool) -> None:
+        self._launched = self._clock()
+        if is_idle:
+            self._began = self._launched
 
-    def finished(self, plan: Plan) -> None:
-        began, self._began = self._began, self._clock()
+    def finished(self, plan: Plan, age: float) -> None:
+        ended = self._clock() - age
         if not (plan.encodings or plan.adapter_loads):  # The model knows nothing of those.
-            self._cost.observe(plan.work, self._began - began, plan.decode_count)
+            self._cost.observe(plan.work, ended - self._began, plan.decode_count)
+        self._began = max(ended, self._launched)
 
     def slack(self, running: Plan) -> float:
         seconds = self._cost.seconds(running.work) * (1 - _LEAD_SHARE) - _LEAD_SECONDS

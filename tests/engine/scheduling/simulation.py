@@ -7,7 +7,7 @@ or not yet filled shows. A recurrent state holds such a hash too, in each of its
 
 import random
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from twinpod_engine.api.report import Capabilities, Outcome
@@ -91,15 +91,16 @@ class Step:
 
     def wait(self):
         self.runner.now = max(self.runner.now, self.ends_at)
-        return self.result
+        return replace(self.result, age=self.runner.now - self.ends_at)
 
 
 class SimulatedRunner:
-    def __init__(self, config, layout, slab_count, host_slab_count):
+    def __init__(self, config, layout, slab_count, host_slab_count, launch_seconds):
         self._host, self._host_slab_count = {}, host_slab_count
         self._loads, self._stores, self._done = deque(), deque(), Batches()
         self.plans = []
         self.now = self._busy_until = 0.0  # in simulated seconds
+        self._launch_seconds = launch_seconds  # of the host
         self._config, self._layout, self._slab_count = config, layout, slab_count
         self._rows, self._cache, self._features, self._adapters = {}, {}, {}, {None: ""}
         self._rng = random.Random(0)
@@ -115,7 +116,9 @@ class SimulatedRunner:
         if plan.states:
             self._recur(plan)
         self._write(plan)
-        self._busy_until = max(self._busy_until, self.now) + seconds_for(plan)
+        began = max(self._busy_until, self.now)
+        self.now += self._launch_seconds(plan)
+        self._busy_until = max(began + seconds_for(plan), self.now)
         result = self._read(plan)
         if plan.states:
             self._keep_accepted_states(plan, result)
@@ -321,6 +324,7 @@ def simulate(
     rates=RATES,
     host_pages=0,
     has_draft_head=False,
+    launch_seconds=lambda plan: 0,
     **config,
 ):
     """Give an engine, and the list to which it adds every plan."""
@@ -342,7 +346,9 @@ def simulate(
         queue_limit=config.queue_limit,
         takes_images=True,
     )
-    runner = SimulatedRunner(config, layout, slab_count, host_pages * layout.page_slabs)
+    runner = SimulatedRunner(
+        config, layout, slab_count, host_pages * layout.page_slabs, launch_seconds
+    )
     cache = KVCache(
         layout,
         slab_count,

@@ -89,6 +89,23 @@ def test_planning_waits_for_arrivals_only_while_someone_streams():
         assert 0.5 * step < slack < step if streams else slack == 0
 
 
+@pytest.mark.parametrize(
+    "launch_seconds",
+    [lambda plan: 0.05 * (sum(plan.counts) > 50), lambda plan: 0.05],
+    ids=["long steps", "all steps"],
+)
+def test_waiting_for_arrivals_costs_no_time_when_launches_are_slow(launch_seconds):
+    server = Server(token_budget=512, pause_seconds=0.1, launch_seconds=launch_seconds)
+    runner = server.engine._runner
+    server.submit(asking(3, 90, streams=True))
+    for step in range(80):
+        server.submit(*[asking(200)] * (step % 10 == 5))
+        runner.now += server.engine.slack
+        server.step()
+    busy = sum(max(seconds_for(plan), launch_seconds(plan)) for plan in server.plans)
+    assert runner.now < 1.02 * busy
+
+
 def test_a_short_prompt_passes_a_long_one():
     server = Server()
     server.submit(asking(1000))
