@@ -72,8 +72,8 @@ class Step:
         if self.vectors is not None:
             pooler, share, vectors = self.vectors
             embeddings = pooler.finish(vectors, share)
-        logprobs = self.scores.read() if self.scores else ((), {})
-        return StepResult(tokens, embeddings, *logprobs, age)
+        of_prompts, of_replies = self.scores.read() if self.scores else ((), {})
+        return StepResult(tokens, embeddings, of_prompts, of_replies, age)
 
     def _tokens_by_row(self) -> dict[int, list[int]]:
         if self.tokens is None:
