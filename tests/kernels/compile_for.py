@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.kernels.batches import make_step
 from tests.kernels.conftest import Bench
-from tests.kernels.latent.test_latent_attention import GLM, QUERY_RANK, make_layer
+from tests.kernels.latent.test_latent_attention import DEEPSEEK, GLM, QUERY_RANK, make_layer
 from tests.kernels.recurrent.test_recurrent import NEMOTRON, QWEN, make_cache, make_work
 from twinpod_kernels.attention.kv_cache import CacheScales
 from twinpod_kernels.attention.spec import AttentionSpec
@@ -279,7 +279,7 @@ if __name__ == "__main__":
     launches = {
         "a_few": launch_a_few,
         "everything": launch_everything,
-        "latent": launch_latent,
+        "latent": lambda *given: [launch_latent(*given, sizes) for sizes in (GLM, DEEPSEEK)],
         "gemma_4": launch_gemma_4,
         "encoders": launch_encoders,
         "hybrids": launch_hybrids,

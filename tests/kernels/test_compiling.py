@@ -67,6 +67,7 @@ def test_heads_of_256_and_512_fit_the_card(card):
 def test_latent_attention_fits_the_card(card):
     names = compile_for(card, "bfloat16", "latent")
     assert names >= {"_latent_decoding", "_latent_tiles", "_expanded_tiles"}
+    assert ("_hopper_expanded" in names) == (card == "H100")
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -1,50 +1,33 @@
-"""FlashAttention for Hopper, on the schedule of FlashAttention-3, in Triton's dialect Gluon.
-
-The kernel is persistent and warp-specialized. One warp fetches pages by TMA into a ring of buffers.
-Two warpgroups each attend for half of a tile's rows, and take a block's softmax while the tensor
-cores weigh the values of the block before. Triton's interpreter cannot run it.
-"""
+"""Paged attention's tiles on Hopper. See `hopper_ring_gluon`."""
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from twinpod_kernels.attention.online_softmax_triton import (
-    LOG2_E,
-    NO_PEAK,
-    KeyLayout,
-    Operands,
-    soft_capped,
+from twinpod_kernels.attention.hopper_ring_gluon import (
+    LAUNCH_OPTIONS,
+    ROWS,
+    SWIZZLED,
+    attend,
+    claim,
+    dealt_item,
+    first_line,
+    new_ring,
 )
+from twinpod_kernels.attention.online_softmax_triton import LOG2_E, KeyLayout, Operands
 from twinpod_kernels.attention.work import TILE_FIELDS
 from twinpod_kernels.launch_triton import await_inputs, current_gpu, launch
 
-ROWS = gl.constexpr(64)  # of a warpgroup
-SLOTS = gl.constexpr(4)  # Blocks of keys and of values alternate in the ring.
-UNSEEN = gl.constexpr(1 << 30)  # a position past every token
 TILE_STRIDE = gl.constexpr(TILE_FIELDS)
 
 
-def hopper_block(head_size: int) -> int:
-    """The keys in a turn. Wider heads leave fewer registers for scores, and less shared memory."""
-    return 128 if head_size <= 128 else 64
-
-
 def hopper_attention(operands: Operands, layout: KeyLayout, pages: Tensor, tiles: Tensor) -> None:
-    swizzled = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
-    heads = TensorDescriptor.from_tensor(pages.flatten(1, 2), [1, 1, *pages.shape[3:]], swizzled)
+    heads = TensorDescriptor.from_tensor(pages.flatten(1, 2), [1, 1, *pages.shape[3:]], SWIZZLED)
     item_count = len(tiles) * pages.shape[2]
     grid = (min(item_count, current_gpu().multiprocessors),)
-    arguments = operands, layout, heads, tiles, item_count
-    launch(_hopper_attention, grid, *arguments, num_warps=4, maxnreg=168)  # for each of 12 warps
+    launch(_hopper_attention, grid, operands, layout, heads, tiles, item_count, **LAUNCH_OPTIONS)
 
 
 @gluon.jit(do_not_specialize=["item_count"])
@@ -56,15 +39,7 @@ def _hopper_attention(
     item_count: gl.tensor,
 ) -> None:
     """An *item* is one tile's tokens, in the query heads of one KV head."""
-    SHAPE: gl.constexpr = [SLOTS, 1, 1, layout.BLOCK, layout.HEAD_SIZE]
-    buffers = gl.allocate_shared_memory(heads.dtype, SHAPE, heads.layout)
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), count=1)
-        mbarrier.init(emptied.index(slot), count=2)
-    ring = buffers, filled, emptied
-
+    ring = new_ring(heads, layout)
     await_inputs()
     gl.warp_specialize(
         [
@@ -81,10 +56,8 @@ def _hopper_attention(
 def _item(
     operands: Operands, layout: KeyLayout, tiles: gl.tensor, item_count: gl.tensor, round: gl.tensor
 ) -> gl.tuple:
-    """Items come longest first. Every other round is dealt backwards, which evens out the work."""
     KV_HEADS: gl.constexpr = operands.HEADS // operands.GROUP
-    place = gl.where(round % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
-    item = round * gl.num_programs(0) + place
+    item = dealt_item(round)
     tile, exists = tiles + item // KV_HEADS * TILE_STRIDE, item < item_count
     first_token, token_count = gl.load(tile, exists, 0), gl.load(tile + 1, exists, 0)
     start, end = gl.load(tile + 2, exists, 0), gl.load(tile + 3, exists, 0)
@@ -104,11 +77,8 @@ def _fetch_items(
     ring: gl.tuple,
     heads: "tma.tensor_descriptor",
 ) -> None:
-    """An unwritten line could hold a NaN. So a page that runs past the last key is read from before
-    its own start, where TMA gives zeros, and its keys come to lie at its end."""
     PAGE: gl.constexpr = layout.PAGE_SIZE
     BLOCK: gl.constexpr = layout.BLOCK
-    buffers, filled, emptied = ring
     turn = 0
     for round in range(gl.cdiv(item_count, gl.num_programs(0))):
         _, kv_head, first_token, _, start, end = _item(operands, layout, tiles, item_count, round)
@@ -118,15 +88,12 @@ def _fetch_items(
             for part in gl.static_range(BLOCK // PAGE):
                 pages += (gl.load(table + gl.minimum(block + part * PAGE, end - 1) // PAGE),)
             for side in gl.static_range(2):  # keys, then values
-                slot, head = turn % SLOTS, side * (operands.HEADS // operands.GROUP) + kv_head
-                mbarrier.wait(emptied.index(slot), (turn // SLOTS + 1) & 1)
-                mbarrier.expect(filled.index(slot), BLOCK * layout.HEAD_SIZE * 2)
+                head = side * (operands.HEADS // operands.GROUP) + kv_head
+                buffer, filled = claim(ring, turn, layout)
                 for part in gl.static_range(BLOCK // PAGE):
-                    line = gl.minimum(gl.maximum(end - block - (part + 1) * PAGE, -PAGE), 0)
-                    room = buffers.index(slot).slice(part * PAGE, PAGE, dim=2)
-                    tma.async_copy_global_to_shared(
-                        heads, [pages[part], head, line, 0], filled.index(slot), room
-                    )
+                    place = [pages[part], head, first_line(block + part * PAGE, end, layout), 0]
+                    room = buffer.slice(part * PAGE, PAGE, dim=2)
+                    tma.async_copy_global_to_shared(heads, place, filled, room)
                 turn += 1
 
 
@@ -158,7 +125,7 @@ def _attend_items(
             first = gl.load(operands.positions + first_token)
             last = gl.load(operands.positions + first_token + token_count - 1)
 
-            state, turn = _attend(queries, (own, first, last), layout, ring, turn, start, end)
+            state, turn = attend(queries, (own, first, last), layout, ring, turn, start, end)
 
             if gl.load(tile + 5) == 0:
                 # The queries' buffer is free, and turns the result into whole lines.
@@ -167,98 +134,6 @@ def _attend_items(
                 gl.store(operands.out + starts[:, None] + dims, queries.load(LINES), live[:, None])
             else:
                 _store_partial(operands, item, FIRST_ROW, state)
-
-
-@gluon.jit
-def _attend(
-    queries: "gl.shared_memory_descriptor",
-    positions: gl.tuple,
-    layout: KeyLayout,
-    ring: gl.tuple,
-    turn: gl.tensor,
-    start: gl.tensor,
-    end: gl.tensor,
-) -> gl.tuple:
-    """Give the softmax's state, as `online_softmax_triton` defines it, and the ring's next turn."""
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, layout.HEAD_SIZE, 16])
-    BLOCK: gl.constexpr = layout.BLOCK
-    BY_ROW: gl.constexpr = positions[0].type.layout
-    SCORES: gl.constexpr = BY_ROW.parent
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    blank = gl.zeros([ROWS, BLOCK], gl.float32, SCORES)
-    weighted = gl.zeros([ROWS, layout.HEAD_SIZE], gl.float32, SUMS)
-    peak, total = gl.full([ROWS], NO_PEAK, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
-
-    keys = _take(ring, turn).permute([1, 0])
-    scores = warpgroup_mma(queries, keys, blank, use_acc=False, is_async=True)
-    scores = warpgroup_mma_wait(0, [scores])
-    _give_back(ring, turn)
-    exact, peak, total, decay = _softmax(scores, peak, total, positions, layout, start, end)
-    weights = gl.convert_layout(exact.to(queries.dtype), WEIGHTS)
-    for block in range(start + BLOCK, end, BLOCK):
-        keys = _take(ring, turn + 2).permute([1, 0])
-        scores = warpgroup_mma(queries, keys, blank, use_acc=False, is_async=True)
-        weighted = warpgroup_mma(weights, _take(ring, turn + 1), weighted, is_async=True)
-        scores = warpgroup_mma_wait(1, [scores])
-        _give_back(ring, turn + 2)
-        exact, peak, total, decay = _softmax(scores, peak, total, positions, layout, block, end)
-        _take(ring, turn + 1)  # Its branch keeps the assembler from moving the next wait up.
-        weighted, weights, total = warpgroup_mma_wait(0, [weighted, weights, total])
-        _give_back(ring, turn + 1)
-        weighted *= gl.convert_layout(decay, gl.SliceLayout(1, SUMS))[:, None]
-        weights = gl.convert_layout(exact.to(queries.dtype), WEIGHTS)
-        turn += 2
-    weighted = warpgroup_mma(weights, _take(ring, turn + 1), weighted, is_async=True)
-    weighted, weights = warpgroup_mma_wait(0, [weighted, weights])
-    _give_back(ring, turn + 1)
-    peak = gl.convert_layout(peak, gl.SliceLayout(1, SUMS))
-    return (weighted, peak, gl.convert_layout(total, gl.SliceLayout(1, SUMS))), turn + 2
-
-
-@gluon.jit
-def _softmax(
-    scores: gl.tensor,
-    peak: gl.tensor,
-    total: gl.tensor,
-    positions: gl.tuple,
-    layout: KeyLayout,
-    block: gl.tensor,
-    end: gl.tensor,
-) -> gl.tuple:
-    """Give a block's weights, the new peak and total, and the factor for what was summed before."""
-    PAGE: gl.constexpr = layout.PAGE_SIZE
-    BLOCK: gl.constexpr = layout.BLOCK
-    SCALE: gl.constexpr = LOG2_E * layout.SCALE
-    own, first, last = positions
-    scores = soft_capped(scores, layout)
-    is_masked = block + BLOCK > gl.minimum(end, first + 1)
-    if layout.WINDOW:
-        is_masked |= block <= last - layout.WINDOW
-    if is_masked:
-        columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
-        page_start = block + columns // PAGE * PAGE
-        keys = block + columns + gl.minimum(end - page_start - PAGE, 0)  # as they were fetched
-        keys = gl.where(keys >= page_start, keys, UNSEEN)[None, :]
-        visible = keys <= own[:, None]
-        if layout.WINDOW:
-            visible &= keys > own[:, None] - layout.WINDOW
-        scores = gl.where(visible, scores, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * SCALE)
-    weights, decay = gl.exp2(scores * SCALE - new_peak[:, None]), gl.exp2(peak - new_peak)
-    return weights, new_peak, total * decay + gl.sum(weights, 1), decay
-
-
-@gluon.jit
-def _take(ring: gl.tuple, turn: gl.tensor) -> "gl.shared_memory_descriptor":
-    """Wait for a block of keys or values, and give its buffer."""
-    buffers, filled, _ = ring
-    mbarrier.wait(filled.index(turn % SLOTS), turn // SLOTS & 1)
-    return buffers.index(turn % SLOTS).reshape([buffers.shape[3], buffers.shape[4]])
-
-
-@gluon.jit
-def _give_back(ring: gl.tuple, turn: gl.tensor) -> None:
-    mbarrier.arrive(ring[2].index(turn % SLOTS))
 
 
 @gluon.jit

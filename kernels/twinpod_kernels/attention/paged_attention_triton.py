@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinpod_kernels.attention.hopper_attention_gluon import hopper_attention, hopper_block
+from twinpod_kernels.attention.hopper_attention_gluon import hopper_attention
+from twinpod_kernels.attention.hopper_ring_gluon import hopper_block
 from twinpod_kernels.attention.kv_cache import FP8_CACHE, PagedCache
 from twinpod_kernels.attention.online_softmax_triton import (
     LOG2_E,

@@ -11,6 +11,7 @@ from torch import Tensor
 from twinpod_kernels.attention.online_softmax_triton import NO_PEAK
 from twinpod_kernels.attention.work import LatentShape
 from twinpod_kernels.latent.absorbed_triton import TILE_STRIDE
+from twinpod_kernels.latent.hopper_expanded_gluon import fits_hopper, hopper_expanded
 from twinpod_kernels.latent.operands_triton import (
     Layer,
     columns,
@@ -44,6 +45,9 @@ def expanded_attention(
     `earlier` is each token's count of earlier keys, and their log-sum-exp. `out` holds the result
     over those, and is updated.
     """
+    if fits_hopper(queries, keys[1], out, current_gpu()):
+        hopper_expanded(layer, tiles, queries, keys, earlier, out)
+        return
     tile = expanded_tile(shape, keys[0].shape[1] // shape.heads, current_gpu())
     # A size such as 192 is read as 128 and 64, since `tl.dot` takes only powers of two.
     lead = 1 << (queries.shape[2] - keys[1].shape[1]).bit_length() - 1

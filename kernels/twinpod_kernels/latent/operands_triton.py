@@ -60,10 +60,13 @@ def store_rows(starts: tl.tensor, cells: tl.tensor, live: tl.tensor, WIDTH: tl.c
 
 
 @triton.jit
-def load_rotated(layer: Layer, starts: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """Load these tokens' rope parts, and give them rotated, in float32."""
+def load_rotated(
+    layer: Layer, starts: tl.tensor, tokens: tl.tensor, dims: "tl.tensor | None" = None
+) -> tl.tensor:
+    """Load these tokens' rope parts, and give them rotated, in float32. Gluon gives the `dims`."""
     HALF: tl.constexpr = layer.ROPE // 2
-    dims = columns(layer.ROPE)
+    if dims is None:
+        dims = columns(layer.ROPE)
     if layer.INTERLEAVED:
         pairs, is_first, partners = dims // 2, dims % 2 == 0, dims ^ 1
     else:
@@ -72,7 +75,9 @@ def load_rotated(layer: Layer, starts: tl.tensor, tokens: tl.tensor) -> tl.tenso
     angles = layer.rope_table + tl.load(layer.positions + tokens)[:, None] * layer.ROPE + pairs
     cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
     others = tl.load(starts[:, None] + partners, inside, 0.0)
-    return load_rows(starts, layer.ROPE) * cos + others * tl.where(is_first, -sin, sin)
+    return tl.load(starts[:, None] + dims, inside, 0.0) * cos + others * tl.where(
+        is_first, -sin, sin
+    )
 
 
 @triton.jit

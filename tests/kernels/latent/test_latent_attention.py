@@ -134,3 +134,5 @@ def test_the_published_sizes_in_both_forms(bench, check, sizes):
     decoding = [(1, 700), (1, 333), (1, 3000)]
     for prompts in ([], [(150, 290)], [(400, 400), (300, 1000)]):
         check(decoding + prompts, 3, [(0, 2, 320)], sizes)
+    scaling = {"query_scales": 1 + bench.random(4096, 1, 1, scale=0.1), "interleaved": False}
+    check([(1, 9), (3, 3), (700, 700), (65, 200), (2, 70)], 1, (), sizes, **scaling)
