@@ -123,11 +123,12 @@ def _attend(
         lines = (lines.view(FP8).float() * _line_scales(layer)).to(queries.dtype)
     visible = torch.arange(length, device=lines.device) <= positions[:, None]
     # A lone token's heads pass for queries, and read the lines once. Values are as wide as keys
-    # here, which PyTorch's fused kernel needs.
-    grouped = queries[None] if count == 1 else queries.transpose(0, 1)[None]
+    # here, which PyTorch's fused kernel needs. Heads go in the batch's axis: where they share keys
+    # by a stride of zero, its CUDA kernel is wrong for a last block of one query.
+    grouped = (queries if count == 1 else queries.transpose(0, 1))[:, None]
     lines = lines.expand(*grouped.shape[:2], -1, -1)
     out = F.scaled_dot_product_attention(grouped, lines, lines, visible, scale=layer.scale)
-    return out[0].transpose(0, 1).reshape(count, heads, -1)[..., : layer.rank]
+    return out[:, 0].transpose(0, 1).reshape(count, heads, -1)[..., : layer.rank]
 
 
 def _rotated(heads: Tensor, layer: LatentOperands, positions: Tensor) -> Tensor:
