@@ -96,7 +96,7 @@ def _is_healthy(port: int) -> bool:
 def _engine(shape: str, **settings: Any) -> Iterator[Any]:
     with model_folder(shape) as folder:
         (folder / "tekken.json").unlink()  # It is given ids, and makes no text.
-        yield import_module("vllm").LLM(
+        engine = import_module("vllm").LLM(
             str(folder),
             load_format="dummy",
             worker_cls=_WORKER,
@@ -105,6 +105,10 @@ def _engine(shape: str, **settings: Any) -> Iterator[Any]:
             gpu_memory_utilization=_MEMORY_SHARE,
             **settings,
         )
+        try:
+            yield engine
+        finally:  # Python would otherwise wait for the engine's process as it exits.
+            engine.llm_engine.engine_core.shutdown()
 
 
 def _generate(engine: Any, requests: Sequence[Request]) -> Any:
