@@ -87,7 +87,7 @@ def describe_step(
     """`outputs` are the tokens whose final states are wanted, in the order wanted."""
     token_count = sum(plan.counts)
     places = np.arange(token_count)
-    rows, offsets = np.array(plan.rows), places[:0]
+    rows, offsets = np.fromiter(plan.rows, np.int32, len(plan.rows)), places[:0]
     if token_count > len(rows):
         counts = np.array(plan.counts)
         rows, offsets = rows.repeat(counts), places - (counts.cumsum() - counts).repeat(counts)
@@ -95,7 +95,7 @@ def describe_step(
     columns = Columns(
         rows=rows,
         offsets=offsets,
-        steps=np.ones(token_count),
+        steps=np.ones(token_count, np.int32),
         outputs=outputs,
         tiles=[each.tiles.ravel() for each in work],
         splits=[each.splits.ravel() for each in work],

@@ -29,12 +29,13 @@ def find_cascades(requests: list[Request], page_size: int) -> list[Cascade]:
 
 def _cascades_past(requests: list[Request], depth: int, page_size: int) -> list[Cascade]:
     """Names are chained, so requests with the same name at `depth` agree on all before it."""
-    requests = [request for request in requests if request.pages.published > depth]
-    if len({request.key.names[depth] for request in requests}) == len(requests):
+    names = [request.key.names[depth] for request in requests if request.pages.published > depth]
+    if len(set(names)) == len(names):
         return []
     branches: dict[bytes, list[Request]] = defaultdict(list)
     for request in requests:
-        branches[request.key.names[depth]].append(request)
+        if request.pages.published > depth:
+            branches[request.key.names[depth]].append(request)
 
     cascades: list[Cascade] = []
     for branch in branches.values():

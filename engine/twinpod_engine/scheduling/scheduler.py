@@ -119,17 +119,18 @@ class Scheduler:
         if result.prompt_logprobs:
             self._commit_prompt_logprobs(plan, result)
         entries = zip(plan.ids, plan.rows, plan.lengths, plan.yields, strict=True)
+        running, drawn, logprobs = self._running, result.tokens, result.reply_logprobs
         for id, row, length, expected in entries:
-            request = self._running.get(id) or self._queue.waiting.get(id)
+            request = running.get(id) or self._queue.waiting.get(id)
             if request is None:  # it ended while this step was in flight
                 continue
             if expected:
-                tokens = request.accept(result.tokens[row], expected)
+                tokens = request.accept(drawn[row], expected)
                 self._tokens.append((id, tokens))
-                if row in result.reply_logprobs:
-                    self._logprobs.append((id, result.reply_logprobs[row][: len(tokens)]))
+                if logprobs and row in logprobs:
+                    self._logprobs.append((id, logprobs[row][: len(tokens)]))
                 if expected > 1:
-                    self._drafts.note(request, expected - 1, len(result.tokens[row]) - 1)
+                    self._drafts.note(request, expected - 1, len(drawn[row]) - 1)
             if request.outcome is not None and length >= request.prompt_length:
                 self._end(request, request.ending(request.outcome, result.embeddings.get(row, ())))
 

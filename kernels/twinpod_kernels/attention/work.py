@@ -146,7 +146,7 @@ def plan_attention(
     The first `decode_count` requests have one token each. A shared prefix is (first request,
     request count, length), among those. Long items come first, and short ones fill the last gaps.
     """
-    keys, cutter = np.array(lengths[:decode_count], np.int64), cutting(shape, window)
+    keys, cutter = np.fromiter(lengths, np.int64, decode_count), cutting(shape, window)
     if window is not None:
         # Past the window, the members read different keys, and each has freed pages of the prefix.
         shared_prefixes = [p for p in shared_prefixes if keys[p[0] : p[0] + p[1]].max() <= window]
@@ -193,11 +193,10 @@ def list_splits(
 ) -> NDArray[np.int32]:
     """Each token has these keys of its own, in these parts. A token's splits are adjacent."""
     order = np.argsort(-keys // parts, kind="stable")
-    parts = parts[order]
-    tokens = order.repeat(parts)
-    splits = np.empty((len(tokens), SPLIT_FIELDS), np.int32)
-    splits[:, 0] = tokens
-    splits[:, 1] = np.arange(len(tokens)) - (parts.cumsum() - parts).repeat(parts)
-    splits[:, 2] = parts.repeat(parts)
-    splits[:, 3:] = shared[tokens]
+    splits = np.zeros((len(keys), SPLIT_FIELDS), np.int32)
+    splits[:, 0], splits[:, 2], splits[:, 3:] = np.arange(len(keys)), parts, shared
+    tokens = order.repeat(parts := parts[order])
+    splits = splits.take(tokens, 0)
+    if len(tokens) > len(keys):
+        splits[:, 1] = np.arange(len(tokens)) - (parts.cumsum() - parts).repeat(parts)
     return splits
