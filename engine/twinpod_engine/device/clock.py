@@ -24,11 +24,12 @@ class DeviceClock:
 
     def wait(self, mark: Mark) -> float:
         """Wait until the GPU has passed the mark, and give the seconds since it did."""
-        last = self._last if mark.event.query() else None
-        mark.event.synchronize()
-        passed = now = time.monotonic()
-        if last is not None:
-            dated = last.earliest + last.event.elapsed_time(mark.event) / 1000
+        if self._last is None or not mark.event.query():
+            mark.event.synchronize()
+            passed = now = time.monotonic()
+        else:
+            dated = self._last.earliest + self._last.event.elapsed_time(mark.event) / 1000
+            now = time.monotonic()
             passed = min(max(dated, mark.earliest), now)  # The two clocks drift apart.
         self._last = Mark(mark.event, passed)
         return now - passed

@@ -110,12 +110,16 @@ class Runner:
             self._sampler = Sampler(model, sequences, verifier)
             self._scorer = Scorer(model, sequences)
 
+    @torch.inference_mode()
     def launch(self, plan: Plan) -> Pass:
-        self.propose(plan)
+        self._propose(plan)
         return self._forward(plan, None)
 
     @torch.inference_mode()
     def propose(self, plan: Plan) -> None:
+        self._propose(plan)
+
+    def _propose(self, plan: Plan) -> None:
         self.forward.sequences.update(plan)
         self.forward.cache.update(plan.page_grants, plan.states)
         if plan.admissions:
@@ -134,7 +138,6 @@ class Runner:
         assert forward.drafts is not None
         return forward.drafts.wait()
 
-    @torch.inference_mode()
     def _forward(self, plan: Plan, drafts: DraftDownload | None) -> Pass:
         sampled_rows, outputs = _draws(plan)
         if share := self._pooler.share(plan):

@@ -43,6 +43,7 @@ class Sampler:
             TimestampRules(sequences, getattr(setup.config, "eos_token_id", None)),
         ]
         self._rows = Mirror(np.full(draws.most_draws, spare_row, np.int32), setup.device)
+        self._last_rows: Sequence[int] = ()
         self._states = torch.zeros(
             draws.most_draws, setup.config.hidden_size, dtype=setup.dtype, device=setup.device
         )
@@ -71,9 +72,10 @@ class Sampler:
         No row has more than `longest` tokens.
         """
         count = len(rows)
-        padded = np.full(self._draws.most_draws, self._sequences.spare_row, np.int32)
-        padded[:count] = rows
-        self._rows.show(padded)
+        if rows != self._last_rows:  # They stay the same until a request begins or ends.
+            padded = np.full(self._draws.most_draws, self._sequences.spare_row, np.int32)
+            padded[:count] = self._last_rows = rows
+            self._rows.show(padded)
         edits = [edit for edit in self._edits if edit.rows and not edit.rows.isdisjoint(rows)]
         if self._graphs and masks is None and not edits:
             self._states[:count] = states
