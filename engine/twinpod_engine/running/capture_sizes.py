@@ -7,13 +7,13 @@ from twinpod_engine.running.work_shapes import WorkShape
 
 # A larger step keeps the GPU busy for longer than Python takes to launch it.
 _MOST_TOKENS = 2048
-_NARROW = 1024  # An encoder up to this wide needs four times as many for that.
+_NARROW = 1024  # A model up to this wide needs four times as many for that.
 # Each prompt in a step can leave one tile part empty. Steps with more prompts take a larger bucket.
-_SPARE_TILES = 24
+_SPARE_TILES = 24  # for each `_MOST_TOKENS`
 
 
 def capture_sizes(
-    shapes: Sequence[WorkShape], most_draws: int, token_budget: int
+    shapes: Sequence[WorkShape], most_draws: int, token_budget: int, width: int
 ) -> list[StepSize]:
     """Give the sizes by tokens: steps that only decode, and steps that have tiles."""
     decoding = [
@@ -29,10 +29,10 @@ def capture_sizes(
         StepSize(
             tokens=tokens,
             outputs=min(tokens, most_draws),
-            tiles=tuple(tokens // each.tile_tokens + _SPARE_TILES for each in shapes),
+            tiles=tuple(tokens // each.tile_tokens + _spare_tiles(tokens) for each in shapes),
             splits=tuple(each.most_splits(min(tokens, most_draws)) for each in shapes),
         )
-        for tokens in _buckets(min(token_budget, _MOST_TOKENS), first=16, least_gap=32)
+        for tokens in _buckets(_most_tokens(token_budget, width), first=16, least_gap=32)
     ]
     return sorted(decoding + tiled, key=lambda size: size.tokens)
 
@@ -41,7 +41,6 @@ def encoder_capture_sizes(
     shapes: Sequence[WorkShape], row_count: int, token_budget: int, width: int
 ) -> list[StepSize]:
     """An encoder's step can hold very many short texts, and any of its tokens can be pooled."""
-    most = _MOST_TOKENS * (4 if width <= _NARROW else 1)
     return [
         StepSize(
             tokens=tokens,
@@ -49,7 +48,7 @@ def encoder_capture_sizes(
             tiles=tuple(tokens // each.tile_tokens + min(tokens, row_count) for each in shapes),
             splits=(0,) * len(shapes),
         )
-        for tokens in _buckets(min(token_budget, most), first=16, least_gap=64)
+        for tokens in _buckets(_most_tokens(token_budget, width), first=16, least_gap=64)
     ]
 
 
@@ -58,6 +57,14 @@ def prefill_size(shapes: Sequence[WorkShape], tokens: int, outputs: int | None) 
     return StepSize(
         tokens=tokens, outputs=outputs, tiles=(1,) * len(shapes), splits=(0,) * len(shapes)
     )
+
+
+def _most_tokens(token_budget: int, width: int) -> int:
+    return min(token_budget, _MOST_TOKENS * (4 if width <= _NARROW else 1))
+
+
+def _spare_tiles(tokens: int) -> int:
+    return _SPARE_TILES * -(-tokens // _MOST_TOKENS)
 
 
 def _buckets(last: int, first: int, least_gap: int) -> list[int]:

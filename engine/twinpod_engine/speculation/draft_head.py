@@ -73,9 +73,9 @@ class HeadDrafter(Drafter):
 
     def capture_sizes(self, token_budget: int) -> list[StepSize]:
         """Those in which every token is an output are for drafting. The others observe."""
-        rows = self._ours.spare_row
-        drafting = capture_sizes(self._views.work_shapes, rows, token_budget)
-        observing = capture_sizes(self._observed_shapes, len(self._tap.states), token_budget)
+        rows, width = self._ours.spare_row, self._head.setup.config.hidden_size
+        drafting = capture_sizes(self._views.work_shapes, rows, token_budget, width)
+        observing = capture_sizes(self._observed_shapes, len(self._tap.states), token_budget, width)
         return [
             *(size for size in drafting if size.outputs is None),
             *(size for size in observing if size.outputs is not None),

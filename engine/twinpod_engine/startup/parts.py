@@ -110,7 +110,7 @@ class RunnerParts:
         shapes, model = runner.forward.work_shapes, runner.forward.model
         budget, setup = self._config.token_budget, model.setup
         if isinstance(runner, Runner) and model.causal:
-            sizes = capture_sizes(shapes, runner.most_draws, budget)
+            sizes = capture_sizes(shapes, runner.most_draws, budget, setup.config.hidden_size)
         else:
             sizes = encoder_capture_sizes(shapes, setup.row_count, budget, setup.config.hidden_size)
         return Stage(runner, prefill_size(shapes, budget, budget), sizes)
