@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twinpod_engine.device.transfer import upload
+from twinpod_engine.device.transfer import upload, upload_into
 
 ALIGNMENT = 4  # in int32; a pointer's alignment is part of what Triton compiles for
 
@@ -28,12 +28,14 @@ class Table:
     def flush(self) -> None:
         if not self._runs:
             return
-        sizes = np.array([len(run) for run in self._runs])
-        changes = np.empty((2, sizes.sum()), np.int64)
-        changes[0] = np.arange(sizes.sum()) + (self._starts - sizes.cumsum() + sizes).repeat(sizes)
-        np.concatenate(self._runs, out=changes[1], casting="unsafe")
-        places, values = upload(changes, self.cells.device)
-        self.cells.view(-1).scatter_(0, places, values.int())
+        values = np.concatenate(self._runs, dtype=np.int32, casting="unsafe")
+        if len(self._runs) == 1:  # A lone request's first token waits for each operation here.
+            upload_into(self.cells.view(-1).narrow(0, self._starts[0], len(values)), values)
+        else:
+            sizes = np.fromiter(map(len, self._runs), np.int64)
+            places = np.arange(len(values)) + (self._starts - sizes.cumsum() + sizes).repeat(sizes)
+            changes = upload(np.stack((places, values)), self.cells.device)
+            self.cells.view(-1).scatter_(0, changes[0], changes[1].int())
         self._starts, self._runs = [], []
 
     def read(self, rows: Tensor) -> Tensor:

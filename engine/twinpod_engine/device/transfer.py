@@ -18,6 +18,10 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return _staged(values, device).to(device, non_blocking=True)
 
 
+def upload_into(tensor: Tensor, values: NDArray[Any]) -> None:
+    tensor.copy_(_staged(values, tensor.device), non_blocking=True)
+
+
 def download(tensor: Tensor) -> Tensor:
     """The result is valid only once the step's event has passed."""
     return tensor.to("cpu", non_blocking=True)
@@ -34,4 +38,4 @@ class Mirror:
         """While the same requests decode, most steps are alike, and upload nothing."""
         if (shown := values.tobytes()) != self._bytes:
             self._bytes = shown
-            self.tensor.copy_(_staged(values, self.tensor.device), non_blocking=True)
+            upload_into(self.tensor, values)

@@ -21,6 +21,7 @@ SPLIT_FIELDS = 6
 _ALIGNMENT = 64  # a shared prefix is cut between whole blocks of keys
 _PROGRAMS = 256  # enough to fill a large GPU
 _OVERSUBSCRIPTION = 4  # Splits gain nothing past this multiple of what fills the GPU.
+_NO_SPLITS = np.empty((0, SPLIT_FIELDS), np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +163,7 @@ def plan_attention(
     items = np.array(tiles, np.int32).reshape(-1, TILE_FIELDS)
     return AttentionWork(
         tiles=items[np.argsort(key_counts)[::-1]] if tiles else items,
-        splits=cutter.splits(keys, shared),
+        splits=cutter.splits(keys, shared) if decode_count else _NO_SPLITS,
     )
 
 

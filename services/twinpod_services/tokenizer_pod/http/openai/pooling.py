@@ -34,10 +34,9 @@ async def embed(model: ServedModel, body: bodies.Embeddings, context: CallContex
         result = await embedding.embed(model, call, context)
     except UnknownIdError as error:
         raise UnknownIdError(error.field, f"{error.reason}. {_LANGCHAIN_ADVICE}") from None
-    write = _as_base64 if body.encoding_format == "base64" else list
-    vectors = await run_sized(
-        sum(map(len, result.vectors)) // 4, lambda: [write(vector) for vector in result.vectors]
-    )
+    write, values_per_work = (_as_base64, 32) if body.encoding_format == "base64" else (list, 4)
+    work = sum(map(len, result.vectors)) // values_per_work
+    vectors = await run_sized(work, lambda: [write(vector) for vector in result.vectors])
     data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
     return _reply("embd", model, result.summary) | {"object": "list", "data": data}
 
