@@ -45,7 +45,7 @@ def host_time(engine: Engine, running: int) -> float:
 
 def kernel_label(name: str) -> str:
     """cuBLAS's kernels count as one. Twinpod's have plain Python names, such as `_small_gemm`."""
-    is_ours = re.fullmatch(r"_[a-z_]+", name)
+    is_ours = re.fullmatch(r"_[a-z][a-z0-9_]*", name)
     return "cuBLAS" if not is_ours and ("nvjet" in name or "gemm" in name) else name[:60]
 
 

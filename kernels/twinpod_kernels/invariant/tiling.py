@@ -12,6 +12,7 @@ still change the order, and the rules here keep clear of both:
 from dataclasses import replace
 from functools import cache
 
+import torch
 from torch import Tensor
 from triton import next_power_of_2
 
@@ -65,13 +66,13 @@ def gemm_tile(tokens: int, matrix: Tensor | Quantized, element_size: int, gpu: G
 
 
 def experts_tile(
-    routes: Tensor, experts: int, matrices: Tensor | Quantized, element_size: int, gpu: Gpu
+    routes: Tensor, experts: int, matrices: Tensor | Quantized, dtype: torch.dtype, gpu: Gpu
 ) -> tuple[Tile, ExpertProduct]:
     """Activations are never in FP8. A tile's rows are its tokens, except beside FP4."""
     assignments = routes.numel()
     if gpu.is_hopper and isinstance(matrices, Quantized) and not matrices.is_fp4:
         assignments = max(assignments, experts * _WGMMA_ROWS // 2)
-    tile = grouped_gemm_tile(assignments, experts, element_size, gpu)
+    tile = grouped_gemm_tile(assignments, experts, dtype.itemsize, gpu)
     return _in_two_turns(tile, matrices.shape[1]), "as held"
 
 

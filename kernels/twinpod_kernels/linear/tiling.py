@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -32,10 +33,18 @@ class Tile:
     rounds: bool = False  # whether the epilogue gets the product as it would be stored
 
 
-# How the experts multiply: by their weights as held, with both sides in FP8, or by a 16-bit copy.
-ExpertProduct = Literal["as held", "fp8", "dequantized"]
+# How the experts multiply: by their weights as held, in the usual kernel or in that for MXFP4; with
+# both sides in FP8; or by a 16-bit copy.
+ExpertProduct = Literal["as held", "mxfp4", "fp8", "dequantized"]
 
 _WARP_GEMV = Tile(tokens=1, outputs=8, inputs=256, warps=1)
+# Several programs share a multiprocessor, so that some decode while others multiply.
+_MXFP4_TILES = {
+    16: Tile(tokens=16, outputs=128, inputs=256, stages=3),
+    32: Tile(tokens=32, outputs=128, inputs=128, stages=4),
+    64: Tile(tokens=64, outputs=128, inputs=128, stages=3),
+    128: Tile(tokens=128, outputs=128, inputs=64, stages=5),
+}
 
 
 @cache
@@ -204,22 +213,25 @@ def grouped_gemm_tile(assignments: int, experts: int, element_size: int, gpu: Gp
 
 
 def experts_tile(
-    routes: Tensor, experts: int, matrices: Tensor | Quantized, element_size: int, gpu: Gpu
+    routes: Tensor, experts: int, matrices: Tensor | Quantized, dtype: torch.dtype, gpu: Gpu
 ) -> tuple[Tile, ExpertProduct]:
     """The tile for [tokens, k] routes.
 
     Weights are read as they are held while that takes longer than multiplying.
     """
-    usual = grouped_gemm_tile(routes.numel(), experts, element_size, gpu)
-    if isinstance(matrices, Tensor) or not gpu.is_hopper or element_size != 2:
+    usual = grouped_gemm_tile(routes.numel(), experts, dtype.itemsize, gpu)
+    if isinstance(matrices, Tensor) or not gpu.is_hopper or dtype.itemsize != 2:
         return usual, "as held"
+    inputs = matrices.shape[1]
+    if matrices.scheme == "mxfp4" and dtype == torch.bfloat16 and inputs % 64 == 0:
+        return _MXFP4_TILES[usual.tokens], "mxfp4"
     if (
         _multiplies_in_fp8(matrices)
-        and matrices.shape[1] % _FP8_TURN == 0
+        and inputs % _FP8_TURN == 0
         and len(routes) > SMALL_GEMM_MOST_TOKENS
         and usual.tokens >= 64
     ):
-        has_blocks = matrices.group < matrices.shape[1]
+        has_blocks = matrices.group < inputs
         return replace(usual, outputs=128 if has_blocks else usual.outputs, inputs=_FP8_TURN), "fp8"
     if routes.numel() >= _DEQUANTIZES_FROM_TOKENS * experts:
         return usual, "dequantized"

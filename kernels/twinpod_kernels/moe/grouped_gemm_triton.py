@@ -17,6 +17,8 @@ from twinpod_kernels.linear.epilogue_triton import left_column, sink_for
 from twinpod_kernels.linear.reference import Weights
 from twinpod_kernels.linear.small_gemm_triton import accumulate
 from twinpod_kernels.linear.tiling import ExpertProduct, Tile, experts_tile
+from twinpod_kernels.moe.expert_runs_triton import find_run
+from twinpod_kernels.moe.mxfp4_gemm_gluon import mxfp4_gemm
 from twinpod_kernels.moe.reference import Experts
 from twinpod_kernels.moe.routing_triton import ExpertLists, route
 from twinpod_kernels.quantization.dequantize_triton import (
@@ -52,26 +54,26 @@ def mix_by_expert(
             matrices = matrices.as_held
         outputs, inputs = matrices.shape[0] // expert_count, matrices.shape[1]
         assignments = routing_weights.numel()
-        tile, product = tiling(routes.experts, logits.shape[1], matrices, x.element_size(), gpu)
-        scales = None
-        if product == "fp8":
-            rounded = quantize_tokens(rows, None)
-            rows, scales = rounded.codes.view(FP8), rounded.scales
-        elif product == "dequantized" and not isinstance(matrices, Tensor):
+        tile, product = tiling(routes.experts, logits.shape[1], matrices, x.dtype, gpu)
+        if product == "dequantized" and not isinstance(matrices, Tensor):
             matrices = dequantize(matrices, x.dtype)
         sink = sink_for(epilogue, x.new_empty(assignments, 0), outputs)
         # An expert with assignments can leave its last tile partly empty.
         most_tiles = min(assignments // tile.tokens + expert_count, assignments)
-        launch(
-            _grouped_gemm,
-            (most_tiles * triton.cdiv(outputs, tile.outputs),),
-            *(rows, scales, as_operand(matrices), weights.bias, counts, lists),
+        programs = most_tiles * triton.cdiv(outputs, tile.outputs)
+        arguments = (
+            *(as_operand(matrices), weights.bias, counts, lists),
             *(sink.target, sink.store, sink.span),
             *(assignments // len(rows), expert_count, len(counts), outputs, inputs),
             *(tile.tokens, tile.outputs, tile.inputs),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
         )
+        if product == "mxfp4":
+            mxfp4_gemm(programs, rows, arguments, tile)
+        else:
+            rounded = quantize_tokens(rows, None) if product == "fp8" else None
+            activations = (rounded.codes.view(FP8), rounded.scales) if rounded else (rows, None)
+            options = {"num_warps": tile.warps, "num_stages": tile.stages}
+            launch(_grouped_gemm, (programs,), *activations, *arguments, **options)
         return sink.out
 
     results = multiply(multiply(x, experts.gate_up, experts.gate), experts.down, None)
@@ -107,21 +109,15 @@ def _grouped_gemm(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> None:
-    """One program computes some pairs of output columns for a run of one expert's list.
-
-    Programs that read the same weights are neighbours, so that all but one find them in L2.
-    """
-    program, experts = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS)
+    """One program computes some pairs of output columns for a run of one expert's list."""
+    BLOCKS: tl.constexpr = triton.cdiv(OUTPUTS, BLOCK_OUTPUTS)
     await_inputs()
-    programs = tl.cdiv(tl.load(counts + experts), BLOCK_TOKENS) * tl.cdiv(OUTPUTS, BLOCK_OUTPUTS)
-    passed = tl.cumsum(programs, 0) <= program
-    expert = tl.sum(passed.to(tl.int32))
+    expert, block, first, count = find_run(
+        counts, tl.arange(0, BLOCK_EXPERTS), BLOCK_TOKENS, BLOCKS
+    )
     if expert >= EXPERTS:
         return
-    program -= tl.sum(tl.where(passed, programs, 0))
-    count = tl.load(counts + expert)
-    runs = tl.cdiv(count, BLOCK_TOKENS)
-    block, places = program // runs, program % runs * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    places = first + tl.arange(0, BLOCK_TOKENS)
     assignments = tl.load(lists + tl.minimum(places, count - 1) * EXPERTS + expert)
     assignments = assignments.to(tl.int64)[:, None]
 

@@ -187,6 +187,16 @@ def test_experts_of_gpt_oss_in_each_tile(triton_kernels, tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("held", [None, range(3, 6)], ids=str)
+@pytest.mark.parametrize("tokens", [5, 300])
+def test_mxfp4_experts_that_are_smaller_than_a_tile(triton_kernels, tokens, held):
+    bench = Bench("cuda", torch.bfloat16)
+    sizes = (3 * 2 * 64, 192), (3 * 192, 64)
+    matrices = (random_matrix(bench, *size, FORMS[7]) for size in sizes)
+    check_experts(bench, triton_kernels, tokens, *matrices, held)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", [FORMS[0], FORMS[5], FORMS[8]], ids=lambda form: form[0])
 def test_very_busy_experts_multiply_by_a_dequantized_copy(triton_kernels, form):
     bench = Bench("cuda", torch.bfloat16)
