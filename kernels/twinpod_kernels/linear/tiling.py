@@ -137,12 +137,14 @@ def hopper_gemm_tile(
     head_size = epilogue.cache.geometry.head_size if isinstance(epilogue, RopeAndCache) else 0
     if head_size.bit_count() > 1:  # A tile is a power of two of columns.
         return None
+    activates = isinstance(epilogue, Gate | Gelu)
     if isinstance(matrix, Quantized):
         element_size, pays = 1, _multiplies_in_fp8(matrix)
-    else:
-        activates = isinstance(epilogue, Gate | Gelu)
-        # With several heads in a tile, Triton stores one element at a time.
-        pays = (activates or head_size >= 128) if inputs <= 2048 else (activates and tokens <= 256)
+    elif inputs <= 2048:  # With several heads in a tile, Triton stores one element at a time.
+        pays = activates or head_size >= 128
+    else:  # A second wave of programs takes as long as the first, however few it has.
+        waves = cdiv(tokens, 128) * cdiv(outputs, 256) / gpu.multiprocessors
+        pays = activates and tokens <= 256 and not 1 < waves < 1.6
     has_blocks = isinstance(matrix, Quantized) and matrix.group < inputs
     tile = largest_hopper_tile(tokens, outputs, element_size, head_size > 0 or has_blocks, gpu)
     if has_blocks:  # A block's product needs registers beside the sum.
