@@ -37,7 +37,7 @@ from twinpod_kernels.lora.reference import LoraWeights
 from twinpod_kernels.moe.reference import Experts, Routing
 from twinpod_kernels.norm import Norm, PostNorm
 from twinpod_kernels.quantization.dequantize_triton import quantize_tokens
-from twinpod_kernels.quantization.reference import BITS, FP4_GROUPS, Quantized
+from twinpod_kernels.quantization.reference import BITS, FP4_GROUPS, Quantized, quantize
 from twinpod_kernels.recurrent.gates import GatedNorm
 from twinpod_kernels.recurrent.reference import Convolution, Recurrence
 
@@ -74,6 +74,18 @@ def launch_a_few(kernels, dtype):
         AttentionSpec(),
     )
     kernels.linear(empty(1, 4096), Weights(empty(28672, 4096)), Norm(empty(4096), 1e-5), Gate())
+
+
+def launch_dequantizing(kernels, dtype):
+    """The products whose weights reach the tensor cores in registers."""
+    x, logits = torch.empty(32, 256, dtype=dtype), torch.empty(32, 2)
+    int4, nvfp4, mxfp4 = (
+        Weights(quantize(torch.ones(1024, 256), scheme)) for scheme in ("int4", "nvfp4", "mxfp4")
+    )
+    kernels.linear(x, int4, None, None)
+    for up in (nvfp4, mxfp4):
+        down = Weights(up.matrix[:512, :])
+        kernels.mix_experts(x, None, logits, Experts(up, down, Routing(1)), x)
 
 
 def launch_everything(kernels, dtype):
@@ -267,6 +279,8 @@ def describe(kernel):
         "is_chained": "griddepcontrol" in ptx,
         # PTX may fuse a product and a sum unless they name their rounding.
         "may_contract": bool(re.search(r"\b(mul|add|sub)\.f32", ptx)),
+        # Triton may reuse the registers of an operand while the tensor cores still read them.
+        "leaves_a_product_running": "pendings = 1" in kernel.asm["ttgir"],
         # With more than two adjacent inputs of 16 bits in a thread, `mma` takes them out of order.
         "permutes": bool(
             re.search(r"x(f16|bf16), #ttg.dot_op<[^>]*kWidth = [48]", kernel.asm["ttgir"])
@@ -278,6 +292,7 @@ if __name__ == "__main__":
     pretend(sys.argv[1], int(sys.argv[2]))
     launches = {
         "a_few": launch_a_few,
+        "dequantizing": launch_dequantizing,
         "everything": launch_everything,
         "latent": lambda *given: [launch_latent(*given, sizes) for sizes in (GLM, DEEPSEEK)],
         "gemma_4": launch_gemma_4,

@@ -43,6 +43,12 @@ def test_attention_and_a_gemm_compile_for_hopper():
     assert names >= {"_hopper_attention", "_flash_decoding", "_small_gemm"}
 
 
+def test_no_product_of_dequantized_weights_is_left_running_on_hopper():
+    kernels = compiled("H100", "bfloat16", "dequantizing")
+    assert {each["name"] for each in kernels} >= {"_small_gemm", "_grouped_gemm", "_mxfp4_gemm"}
+    assert not any(each["leaves_a_product_running"] for each in kernels)
+
+
 def test_attention_and_a_gemm_compile_for_amd():
     names = compile_for("MI300X", "bfloat16", "a_few")
     assert names == {"_flash_attention", "_flash_decoding", "_small_gemm"}

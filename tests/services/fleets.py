@@ -16,8 +16,8 @@ from tests.services.pods import (
 
 
 @contextmanager
-def serving(folder, scratch, engine_count):
-    flags = ["--device=cpu", "--dtype=float32", "--cpu-kv-cache-gb=0.3"]
+def serving(folder, scratch, engine_count, *more):
+    flags = ["--device=cpu", "--dtype=float32", "--cpu-kv-cache-gb=0.3", *more]
     with ExitStack() as stack:
         engines = [
             stack.enter_context(start("engine", folder, *flags)) for _ in range(engine_count)

@@ -1,7 +1,8 @@
-"""A QLoRA fine-tune and DBRX's published layout, through the commands and both pods."""
+"""QLoRA, prompt tuning and DBRX's published layout, through the commands and both pods."""
 
 import base64
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from transformers import AutoTokenizer
 
 from tests.engine.models.test_dbrx import save_as_published
 from tests.qlora_models import NF4, save_in_4_bits
-from tests.services.pods import ids_of, run_twinpod, start, without_modules
-from tests.tiny_adapters import save_adapter
+from tests.services.fleets import kill_the_busy_engine, serving
+from tests.services.pods import ids_of, metrics_of, run_twinpod, start, without_modules
+from tests.tiny_adapters import save_adapter, save_prompt_adapter
+from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +62,25 @@ def test_dbrx_chats_with_a_tiktoken_vocabulary(tmp_path):
         reply = ids_of(server.client.generate(CHAT, **GREEDY))
 
     assert reply == greedy(reference, [257, *CHAT[0]["content"].encode(), 258])
+
+
+@pytest.mark.parametrize("kind", ["qlora", "prompt tuning", "dbrx"])
+def test_a_stream_survives_its_engine(small_folder, tmp_path, kind):
+    folder, adapter = tmp_path / "base", tmp_path / "adapter"
+    if kind == "qlora":
+        save_tiny_model(tmp_path / "plain")
+        save_adapter(adapter, save_in_4_bits(tmp_path / "plain", folder, **NF4))
+    elif kind == "prompt tuning":
+        save_prompt_adapter(adapter, save_tiny_model(folder), 5)
+    else:
+        save_as_published(folder)
+    shutil.copytree(small_folder, folder, dirs_exist_ok=True)
+    flags = [] if kind == "dbrx" else [f"--lora-modules=tuned={adapter}"]
+    settings = GREEDY | {"max_tokens": 440, "ignore_eos": True, "model": "tuned" * len(flags)}
+
+    with serving(folder, tmp_path, 2, *flags) as pod:
+        expected = ids_of(pod.client.generate(CHAT, **settings))
+        head = next(stream := pod.client.generate(CHAT, **settings))
+        kill_the_busy_engine(pod.engines)
+        assert ids_of([head, *stream]) == expected
+        assert metrics_of(pod.url)("failovers_total") == 1

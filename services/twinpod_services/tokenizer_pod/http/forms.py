@@ -1,4 +1,7 @@
-"""Parses multipart/form-data, from a body that has arrived whole and within its limits."""
+"""Parses multipart/form-data, from a body that has arrived whole and within its limits.
+
+`email` reads the headers. python-multipart would copy a file twice more, and keep it in a cycle.
+"""
 
 from collections.abc import Iterator
 from email.message import Message
