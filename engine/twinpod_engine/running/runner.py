@@ -211,7 +211,7 @@ class Runner:
 def _draws(plan: Plan) -> tuple[list[int], NDArray[np.int64]]:
     """Give each draw's row, and the place in the step of the token that it follows."""
     if not plan.draft_count:
-        if plan.decode_count == len(plan.rows) and all(plan.yields):  # as in most steps
+        if sum(plan.counts) == len(plan.rows) and all(plan.yields):  # as in most steps
             return list(plan.rows), np.arange(len(plan.rows))
         rows = list(compress(plan.rows, plan.yields))
         ends = compress(accumulate(plan.counts), plan.yields)

@@ -168,9 +168,8 @@ class Scheduler:
     def _finish(self, step: PlanBuilder, budget: StepBudget, decoding: Work) -> Plan | None:
         for request in step.decoding:
             request.computed += 1
-        if (
-            step.chunks and self._config.causal
-        ):  # One token attends better as a decoding one than as a chunk.
+        # One token attends better as a decoding one than as a chunk.
+        if step.chunks and self._config.causal:
             for request in [request for request, count in step.chunks.items() if count == 1]:
                 del step.chunks[request]
                 step.decoding.append(request)

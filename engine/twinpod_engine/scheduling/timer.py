@@ -14,7 +14,7 @@ class StepTimer:
     """A step begins when it is launched, or when the one before ends, whichever is later.
 
     It ends on the device. An eager launch keeps the host from reading it for tens of milliseconds.
-    If those counted, or a wait for arrivals did, the next wait would leave the device idle.
+    Counting that delay would plan the next step too late, and leave the device idle.
     """
 
     def __init__(self, cost: CostModel, clock: Callable[[], float]) -> None:

@@ -73,7 +73,7 @@ def experts_tile(
     if gpu.is_hopper and isinstance(matrices, Quantized) and not matrices.is_fp4:
         assignments = max(assignments, experts * _WGMMA_ROWS // 2)
     tile = grouped_gemm_tile(assignments, experts, dtype.itemsize, gpu)
-    return _in_two_turns(tile, matrices.shape[1]), "as held"
+    return _in_two_turns(tile, matrices.shape[1]), "usual"
 
 
 def _in_two_turns(tile: Tile, inputs: int) -> Tile:

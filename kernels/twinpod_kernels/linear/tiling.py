@@ -14,7 +14,6 @@ from twinpod_kernels.quantization.reference import Quantized
 
 SMALL_GEMM_MOST_TOKENS = 64  # past this, cuBLAS is faster
 _QUANTIZED_MOST_TOKENS = 256  # past this, it is faster to dequantize the matrix for cuBLAS
-_DEQUANTIZES_FROM_TOKENS = 512  # for each expert: then a 16-bit copy of the experts pays
 _FP8_TURN = 128  # the inputs in one turn of a product in FP8, and so in a block that it can scale
 _HOPPER_SHAPES = (128, 256), (128, 128), (64, 128), (64, 64)  # tokens and outputs
 
@@ -33,9 +32,8 @@ class Tile:
     rounds: bool = False  # whether the epilogue gets the product as it would be stored
 
 
-# How the experts multiply: by their weights as held, in the usual kernel or in that for MXFP4; with
-# both sides in FP8; or by a 16-bit copy.
-ExpertProduct = Literal["as held", "mxfp4", "fp8", "dequantized"]
+# How the experts multiply: in the usual kernel, in that for MXFP4, or with both sides in FP8.
+ExpertProduct = Literal["usual", "mxfp4", "fp8"]
 
 _WARP_GEMV = Tile(tokens=1, outputs=8, inputs=256, warps=1)
 # Several programs share a multiprocessor, so that some decode while others multiply.
@@ -142,7 +140,7 @@ def hopper_gemm_tile(
         element_size, pays = 1, _multiplies_in_fp8(matrix)
     elif inputs <= 2048:  # With several heads in a tile, Triton stores one element at a time.
         pays = activates or head_size >= 128
-    else:  # A second wave of programs takes as long as the first, however few it has.
+    else:  # A second wave of programs takes as long as the first, and pays only if mostly full.
         waves = cdiv(tokens, 128) * cdiv(outputs, 256) / gpu.multiprocessors
         pays = activates and tokens <= 256 and not 1 < waves < 1.6
     has_blocks = isinstance(matrix, Quantized) and matrix.group < inputs
@@ -223,7 +221,7 @@ def experts_tile(
     """
     usual = grouped_gemm_tile(routes.numel(), experts, dtype.itemsize, gpu)
     if isinstance(matrices, Tensor) or not gpu.is_hopper or dtype.itemsize != 2:
-        return usual, "as held"
+        return usual, "usual"
     inputs = matrices.shape[1]
     if matrices.scheme == "mxfp4" and dtype == torch.bfloat16 and inputs % 64 == 0:
         return _MXFP4_TILES[usual.tokens], "mxfp4"
@@ -235,9 +233,7 @@ def experts_tile(
     ):
         has_blocks = matrices.group < inputs
         return replace(usual, outputs=128 if has_blocks else usual.outputs, inputs=_FP8_TURN), "fp8"
-    if routes.numel() >= _DEQUANTIZES_FROM_TOKENS * experts:
-        return usual, "dequantized"
-    return _fp4_experts_tile(usual.tokens) if matrices.is_fp4 else usual, "as held"
+    return _fp4_experts_tile(usual.tokens) if matrices.is_fp4 else usual, "usual"
 
 
 def _fp4_experts_tile(tokens: int) -> Tile:

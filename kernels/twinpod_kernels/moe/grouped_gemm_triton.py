@@ -24,7 +24,6 @@ from twinpod_kernels.moe.routing_triton import ExpertLists, route
 from twinpod_kernels.quantization.dequantize_triton import (
     MatrixOperand,
     as_operand,
-    dequantize,
     dequantize_tile,
     quantize_tokens,
     row_scales,
@@ -55,8 +54,6 @@ def mix_by_expert(
         outputs, inputs = matrices.shape[0] // expert_count, matrices.shape[1]
         assignments = routing_weights.numel()
         tile, product = tiling(routes.experts, logits.shape[1], matrices, x.dtype, gpu)
-        if product == "dequantized" and not isinstance(matrices, Tensor):
-            matrices = dequantize(matrices, x.dtype)
         sink = sink_for(epilogue, x.new_empty(assignments, 0), outputs)
         # An expert with assignments can leave its last tile partly empty.
         most_tiles = min(assignments // tile.tokens + expert_count, assignments)

@@ -46,7 +46,7 @@ def as_operand(matrix: Tensor | Quantized) -> MatrixOperand:
 
 
 def dequantize(matrix: Quantized, dtype: torch.dtype) -> Tensor:
-    """Write the whole matrix out in `dtype`, for a product with many tokens."""
+    """Write the whole matrix out in `dtype`, for cuBLAS."""
     (outputs, inputs), rows, block = matrix.shape, 8, 512
     out = matrix.scales.new_empty(matrix.shape, dtype=dtype)
     grid = triton.cdiv(outputs, rows), triton.cdiv(inputs, block)

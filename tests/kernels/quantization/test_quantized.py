@@ -196,14 +196,6 @@ def test_mxfp4_experts_that_are_smaller_than_a_tile(triton_kernels, tokens, held
     check_experts(bench, triton_kernels, tokens, *matrices, held)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("form", [FORMS[0], FORMS[5], FORMS[8]], ids=lambda form: form[0])
-def test_very_busy_experts_multiply_by_a_dequantized_copy(triton_kernels, form):
-    bench = Bench("cuda", torch.bfloat16)
-    matrices = random_matrix(bench, 3 * 2 * 32, 96, form), random_matrix(bench, 3 * 96, 32, form)
-    check_experts(bench, triton_kernels, 800, *matrices)
-
-
 def scattered(matrix, experts=1):
     inputs = matrix.shape[1]
     columns = torch.stack([torch.randperm(inputs) for _ in range(experts)])
