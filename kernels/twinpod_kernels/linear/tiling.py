@@ -36,12 +36,13 @@ class Tile:
 ExpertProduct = Literal["usual", "mxfp4", "fp8"]
 
 _WARP_GEMV = Tile(tokens=1, outputs=8, inputs=256, warps=1)
-# Several programs share a multiprocessor, so that some decode while others multiply.
+# Several programs share a multiprocessor, so that some decode while others multiply. That and long
+# turns gain more than a third stage does.
 _MXFP4_TILES = {
-    16: Tile(tokens=16, outputs=128, inputs=256, stages=3),
-    32: Tile(tokens=32, outputs=128, inputs=128, stages=4),
-    64: Tile(tokens=64, outputs=128, inputs=128, stages=3),
-    128: Tile(tokens=128, outputs=128, inputs=64, stages=5),
+    16: Tile(tokens=16, outputs=128, inputs=256, stages=2),
+    32: Tile(tokens=32, outputs=128, inputs=256, stages=2),
+    64: Tile(tokens=64, outputs=128, inputs=128, stages=2),
+    128: Tile(tokens=128, outputs=128, inputs=128, stages=2),
 }
 
 
