@@ -31,8 +31,7 @@ def validate(submission: Submission, capabilities: Capabilities) -> None:
         raise TooLongError("prompt", f"has {length} tokens; {context_limit(longest)}")
     check_ids("prompt", submission.prompt, capabilities.vocabulary_size)
     _check_size("cache_salt", len(submission.cache_salt), "characters", MAX_CACHE_SALT_LENGTH)
-    if submission.images or capabilities.takes_audio:
-        _check_images(submission, capabilities)
+    _check_images(submission, capabilities)
     match submission.task:
         case Generation() as generation:
             if generation.sampling.no_repeat_ngram_size and virtual_token_count(submission.adapter):
@@ -57,7 +56,7 @@ def context_limit(length: int) -> str:
 def check_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
     if isinstance(ids, array) and len(ids) > 512:  # A prompt is checked for each of its choices.
         ids = (np.min(ids), np.max(ids))
-    for extreme in (min(ids), max(ids)) if len(ids) else ():
+    for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocabulary_size:
             raise UnknownIdError(
                 field, f"holds the id {extreme}; ids run from 0 to {vocabulary_size - 1}"
