@@ -63,7 +63,10 @@ def store_rows(starts: tl.tensor, cells: tl.tensor, live: tl.tensor, WIDTH: tl.c
 def load_rotated(
     layer: Layer, starts: tl.tensor, tokens: tl.tensor, dims: "tl.tensor | None" = None
 ) -> tl.tensor:
-    """Load these tokens' rope parts, and give them rotated, in float32. Gluon gives the `dims`."""
+    """Load these tokens' rope parts, and give them rotated, in float32.
+
+    A kernel in Gluon passes the columns as `dims`, since its tensors must name their layouts.
+    """
     HALF: tl.constexpr = layer.ROPE // 2
     if dims is None:
         dims = columns(layer.ROPE)
@@ -75,9 +78,8 @@ def load_rotated(
     angles = layer.rope_table + tl.load(layer.positions + tokens)[:, None] * layer.ROPE + pairs
     cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
     others = tl.load(starts[:, None] + partners, inside, 0.0)
-    return tl.load(starts[:, None] + dims, inside, 0.0) * cos + others * tl.where(
-        is_first, -sin, sin
-    )
+    own = tl.load(starts[:, None] + dims, inside, 0.0)
+    return own * cos + others * tl.where(is_first, -sin, sin)
 
 
 @triton.jit

@@ -216,9 +216,9 @@ def grouped_gemm_tile(assignments: int, experts: int, element_size: int, gpu: Gp
 def experts_tile(
     routes: Tensor, experts: int, matrices: Tensor | Quantized, dtype: torch.dtype, gpu: Gpu
 ) -> tuple[Tile, ExpertProduct]:
-    """The tile for [tokens, k] routes.
+    """The tile for [tokens, k] routes, and the kind of product.
 
-    Weights are read as they are held while that takes longer than multiplying.
+    Activations are not rounded to FP8 while reading the weights takes longer than multiplying.
     """
     usual = grouped_gemm_tile(routes.numel(), experts, dtype.itemsize, gpu)
     if isinstance(matrices, Tensor) or not gpu.is_hopper or dtype.itemsize != 2:

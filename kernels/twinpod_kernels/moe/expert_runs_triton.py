@@ -8,7 +8,7 @@ import triton.language as tl
 def find_run(
     counts: tl.tensor, experts: tl.tensor, RUN_TOKENS: tl.constexpr, BLOCKS: tl.constexpr
 ) -> tl.tuple:
-    """Give this program's expert, its block of outputs, and the range of its run in the list.
+    """Give this program's expert, its block of outputs, its run's start, and the list's length.
 
     Programs that read the same weights are neighbours, so that all but one find them in L2. Those
     that are left over get an expert past the last.

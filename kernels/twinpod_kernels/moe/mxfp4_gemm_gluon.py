@@ -89,7 +89,7 @@ def _mxfp4_gemm(
     assignments = assignments.to(gl.int64)[:, None]
     vectors = x + assignments // ASSIGNMENTS_PER_ROW * INPUTS
     gl.static_assert(2 * SPAN == OUTPUTS)
-    lefts = expert * OUTPUTS + block * PAIRS, (expert * OUTPUTS + SPAN - 1)
+    lefts = expert * OUTPUTS + block * PAIRS, expert * OUTPUTS + SPAN - 1  # first and last rows
     left, right = _multiply(vectors, matrices, lefts, SPAN, INPUTS, PAIRS, TURN, STAGES, SUMS)
 
     if bias is not None:
@@ -177,9 +177,9 @@ def _fetch(ring: gl.tuple, sources: gl.tuple, turn: gl.tensor, INPUTS: gl.conste
 def _copy(
     buffers: "gl.shared_memory_descriptor", rows: gl.tensor, turn: gl.tensor, WIDTH: gl.constexpr
 ) -> None:
-    TURN: gl.constexpr = buffers.shape[2]
+    COLUMNS: gl.constexpr = buffers.shape[2]
     LAYOUT: gl.constexpr = rows.type.layout
-    columns = turn * TURN + gl.arange(0, TURN, gl.SliceLayout(0, LAYOUT))[None, :]
+    columns = turn * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
     buffer = buffers.index(turn % buffers.shape[0])
     async_copy.async_copy_global_to_shared(buffer, rows + columns, columns < WIDTH)
 
@@ -192,10 +192,8 @@ def _load_scales(
     exponents: gl.tuple = ()
     for strip in gl.static_range(TURN // STRIP):
         group = (turn * TURN + strip * STRIP) // GROUP
-        left, inside = (
-            rows + turn * (TURN // GROUP) + strip * (STRIP // GROUP),
-            group < INPUTS // GROUP,
-        )
+        left = rows + turn * (TURN // GROUP) + strip * (STRIP // GROUP)
+        inside = group < INPUTS // GROUP
         exponents += ((gl.load(left, inside), gl.load(left + SPAN * (INPUTS // GROUP), inside)),)
     return exponents
 
@@ -211,10 +209,8 @@ def _decode(
     CODES: gl.constexpr = exponents.type.layout
     codes = buffer.slice(4 * INDEX, 4, dim=1).load(CODES)
     scales = (exponents.to(gl.uint32) + RAISED) * 0x00800080  # in both halves
-    low, high = (
-        _decode_word(codes.to(gl.uint32), scales),
-        _decode_word((codes >> 32).to(gl.uint32), scales),
-    )
+    low = _decode_word(codes.to(gl.uint32), scales)
+    high = _decode_word((codes >> 32).to(gl.uint32), scales)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     return gl.convert_layout(_side_by_side(low, high), WEIGHTS, assert_trivial=True)
 
