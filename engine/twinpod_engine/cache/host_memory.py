@@ -76,6 +76,8 @@ class HostMemory:
         thread = ThreadPoolExecutor(1, thread_name_prefix="pinning")
         count = size and max(size // self._block_bytes, 1)
         self._blocks = [thread.submit(self._new_block) for _ in range(count)]
+        if count:
+            thread.submit(self._announce, self._blocks[:])
         thread.shutdown(wait=not self._device.is_cuda)
 
     def copy(self, copies: Copies) -> None:
@@ -85,6 +87,10 @@ class HostMemory:
             self._loads.begin((self._slab(a), self._device[b]) for a, b in copies.loads)
         if copies.stores:
             self._stores.begin((self._device[a], self._slab(b)) for a, b in copies.stores)
+
+    def _announce(self, blocks: Iterable[Future[Tensor]]) -> None:
+        size = sum(block.result().nbytes for block in blocks if not block.exception())
+        logger.info("The host tier holds %.1f GiB", size / 2**30)
 
     def _slab(self, number: int) -> Tensor:
         """Only a rank whose pinning lags behind the first's can have to wait."""

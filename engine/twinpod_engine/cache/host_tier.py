@@ -11,6 +11,7 @@ from typing import NamedTuple
 from twinpod_engine.cache.pool import Page, PagePool
 
 _MOST_STORED_AT_ONCE = 256  # slabs, since each costs the host a call
+_MOST_LOADING_BYTES = 2**32  # PCIe is busy with these for several steps.
 
 
 class Batches(NamedTuple):
@@ -40,11 +41,12 @@ class _Move(NamedTuple):
 
 
 class HostTier:
-    def __init__(self, device: PagePool) -> None:
+    def __init__(self, device: PagePool, slab_bytes: int) -> None:
         self._device, self._host = device, PagePool(0, device.page_slabs)
         # For each group, the pages of both tiers.
         self.named = [ChainMap(*both) for both in zip(device.named, self._host.named, strict=True)]
         self.stored_slab_count = self.loaded_slab_count = 0  # since the start
+        self._loading_slab_count, self._most_loading = 0, _MOST_LOADING_BYTES // slab_bytes
         self._done = self._told = Batches()
         self._loads: deque[list[_Move]] = deque()  # the batches under way
         self._stores: deque[list[_Move]] = deque()
@@ -68,6 +70,13 @@ class HostTier:
             elif page := self._device.named[group].get(name):
                 self._newest[page] = name
 
+    def is_too_busy_for(self, name: bytes | None) -> bool:
+        """Whether this page would have to be loaded, behind enough others to keep the bus busy."""
+        return self._loading_slab_count > self._most_loading and any(
+            name in stored and name not in present
+            for stored, present in zip(self._host.named, self._device.named, strict=True)
+        )
+
     def restore(self, wanted: Sequence[tuple[int, bytes]]) -> int:
         """Give each page a place on the device, which has room. Give the batch to wait for."""
         present = [page for group, name in wanted if (page := self._device.named[group].get(name))]
@@ -79,6 +88,7 @@ class HostTier:
                 self._device.publish(page, name)
                 self._host.hold([host])
                 self._next_loads.append(_Move(name, page, host))
+                self._loading_slab_count += len(page.slabs)
                 self._arrivals[page] = batch = self._done.loads + len(self._loads) + 1
         self._device.release(present)
         return batch
@@ -113,6 +123,7 @@ class HostTier:
         for _ in range(progress.done.loads - self._done.loads):
             for _, device, host in self._loads.popleft():
                 del self._arrivals[device]
+                self._loading_slab_count -= len(device.slabs)
                 self.loaded_slab_count += len(device.slabs)
                 self._let_go(device, host)
         for _ in range(progress.done.stores - self._done.stores):

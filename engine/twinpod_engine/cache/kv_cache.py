@@ -55,6 +55,7 @@ class PageSet:
     _forks: tuple[int, ...] = ()
     _state: HeldState | None = None
     _encoding: HeldEncoding | None = None
+    _last_seen: bytes | None = None  # the name of the last page that `peek` found
     _arrival: int = 0  # the batch of copies that brings the last of its pages from the host
 
     @property
@@ -88,14 +89,14 @@ class KVCache:
         last = layout.encoder.page_slabs if layout.encoder else layout.state_slabs
         self.pool = PagePool(slab_count, [*(group.page_slabs for group in layout.groups), last])
         self._encoder = EncoderPages(self.pool, layout, model, self._caches_prefixes)
-        self.host = HostTier(self.pool) if has_host_tier else None
+        self.host = HostTier(self.pool, layout.slab_bytes) if has_host_tier else None
         # What can be found, in either tier: each group's pages, and the snapshots of states.
         named: Sequence[Mapping[bytes, Page]] = (self.host or self.pool).named
         *self._named, self._snapshots = named
         self._states = None
         if layout.state_slabs:
             self._states = StateKeeper(
-                self.pool, len(layout.groups), self._naming, self._caches_prefixes
+                self.pool, len(layout.groups), self._naming, self._caches_prefixes, self._keep
             )
         self._windowed = [i for i, group in enumerate(layout.groups) if group.window is not None]
         self._request_count = 0
@@ -114,7 +115,15 @@ class KVCache:
             name = pages.key.name_pages(page + 1, self._naming)[page]
             if not any(name in named for named in self._named):
                 return page * self.page_size
+            pages._last_seen = name
         return count * self.page_size
+
+    def should_wait_for_host(self, pages: PageSet) -> bool:
+        """Whether its loads would only queue, in room taken from prompts that could run now.
+
+        A prefix is evicted from its end, so its last page tells whether any must be loaded.
+        """
+        return self.host is not None and self.host.is_too_busy_for(pages._last_seen)
 
     def look_up(self, pages: PageSet, skippable: int, length: int) -> int | None:
         """Hold the longest cached prefix within `skippable` tokens, and give its length.
@@ -247,7 +256,7 @@ class KVCache:
             return
         self.publish(pages, verified)
         if self._states and pages._state:
-            self._keep(len(self._groups), self._states.release(pages._state))
+            self._states.release(pages._state)
         for index, held in enumerate(pages._groups):
             self._keep(index, pages.key.names[held.first : pages.published][::-1])
             # A page that came second to its name gives way, and counts as a use of its twin.

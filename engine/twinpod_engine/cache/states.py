@@ -8,7 +8,7 @@ A step reads a request's state from one place and saves it to any others, so not
 hit reads the snapshot itself. A state is a page of the pool, and is known by its first slab.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -55,8 +55,16 @@ class HeldState:
 
 
 class StateKeeper:
-    def __init__(self, pool: PagePool, group: int, naming: Naming, takes_snapshots: bool) -> None:
-        self._pool, self._group = pool, group
+    def __init__(
+        self,
+        pool: PagePool,
+        group: int,
+        naming: Naming,
+        takes_snapshots: bool,
+        keep: Callable[[int, Sequence[bytes]], None],
+    ) -> None:
+        """`keep` takes the group and names of the snapshots that a host tier should store."""
+        self._pool, self._group, self._keep = pool, group, keep
         self._naming, self._page_size = naming, naming.page_size
         self._takes_snapshots = takes_snapshots
         self.snapshots = pool.named[group]
@@ -128,15 +136,15 @@ class StateKeeper:
         grants, self._grants = list(self._grants.values()), {}
         return StateTraffic(accesses, grants)
 
-    def release(self, state: HeldState) -> list[bytes]:
-        """Give its snapshots' names. They count as used now, and so last as long as its pages."""
+    def release(self, state: HeldState) -> None:
+        """Its snapshots count as used now, and so last as long as its pages."""
         self._name_last(state)
         held = [state.own, state.source if state.source is not state.own else None]
         self._pool.release(filter(None, [*held, state.unnamed and state.unnamed[1]]))
         edges = [edge for edge in (*state.of_prompt, state.of_reply) if edge]
         for edge in edges:
             self._touch(state, edge, evict_first=False)
-        return [state.key.names[edge - 1] for edge in edges]
+        self._keep(self._group, [state.key.names[edge - 1] for edge in edges])
 
     def _advance(
         self,
@@ -179,6 +187,7 @@ class StateKeeper:
         self._pool.release([snapshot])
         if edge * self._page_size <= state.length:
             state.of_prompt.append(edge)
+            self._keep(self._group, [names[edge - 1]])  # It may be evicted before the reply ends.
         else:
             self._touch(state, state.of_reply, evict_first=True)
             state.of_reply = edge

@@ -6,9 +6,7 @@ from twinpod_engine.api.submission import Adapter, Embedding
 from twinpod_engine.scheduling.budget import StepBudget
 from twinpod_engine.scheduling.config import SchedulerConfig
 from twinpod_engine.scheduling.encoder import EncoderBatch
-from twinpod_engine.scheduling.images import (
-    chunk_with_whole_images,
-)
+from twinpod_engine.scheduling.images import chunk_with_whole_images
 from twinpod_engine.scheduling.plan_builder import PlanBuilder
 from twinpod_engine.scheduling.request import Request
 from twinpod_engine.scheduling.resources import Resources
@@ -71,6 +69,8 @@ class Prefill:
         if (adapter := request.adapter) and not self._may_use(adapter, step):
             return False
         if request.key.images and not step.takes_images:
+            return False
+        if self._cache.should_wait_for_host(request.pages):
             return False
         preemptions = self._resources.preemption_count
         if (computed := self._find_room(turn, step)) is None:

@@ -4,10 +4,7 @@ from twinpod_engine.api.submission import MediaKey
 from twinpod_engine.cache.kv_cache import KVCache
 from twinpod_engine.scheduling.adapters import AdapterSlots
 from twinpod_engine.scheduling.config import SchedulerConfig
-from twinpod_engine.scheduling.images import (
-    FeatureCache,
-    PixelExchange,
-)
+from twinpod_engine.scheduling.images import FeatureCache, PixelExchange
 from twinpod_engine.scheduling.plan import Admission
 from twinpod_engine.scheduling.plan_builder import PlanBuilder
 from twinpod_engine.scheduling.queue import FairQueue

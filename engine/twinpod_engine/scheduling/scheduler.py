@@ -12,9 +12,7 @@ from twinpod_engine.scheduling.budget import StepBudget
 from twinpod_engine.scheduling.config import SchedulerConfig
 from twinpod_engine.scheduling.cost import CostModel, Work
 from twinpod_engine.scheduling.drafts import DraftPolicy
-from twinpod_engine.scheduling.images import (
-    check_images_fit,
-)
+from twinpod_engine.scheduling.images import check_images_fit
 from twinpod_engine.scheduling.plan import Plan, StepResult
 from twinpod_engine.scheduling.plan_builder import PlanBuilder
 from twinpod_engine.scheduling.prefill import Prefill

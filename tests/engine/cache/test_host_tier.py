@@ -4,8 +4,9 @@ import pytest
 
 from tests.engine.driving import assert_refused, generation, random_tokens, serve, spy, start_on_cpu
 from tests.engine.parallel.team import Team
+from tests.engine.scheduling.simulation import simulate
 from tests.tiny_models import MIXED_WINDOWS, save_tiny_model
-from twinpod_engine.cache import sizing
+from twinpod_engine.cache import host_tier, sizing
 from twinpod_engine.running.runner import Runner
 
 PAGE = 16
@@ -38,6 +39,21 @@ def test_an_evicted_prompt_is_restored_and_not_computed(tmp_path, settings, opti
     own = [[entry.own for entry in reply.logprobs] for reply in (first, again[0])]
     assert own[1] == pytest.approx(own[0], abs=1e-4)
     assert 0 < engine.load.loaded_bytes < engine.load.stored_bytes
+
+
+def test_a_prompt_on_the_device_passes_one_whose_loads_would_only_queue(monkeypatch):
+    monkeypatch.setattr(host_tier, "_MOST_LOADING_BYTES", 0)
+    engine, plans = simulate(page_count=16, host_pages=100)
+    chats = [generation(random_tokens(25, seed), 1) for seed in range(4)]
+    serve(engine, generation([0], 20))  # The host's memory comes with the steps.
+    for chat in chats:
+        serve(engine, chat)
+    plans.clear()
+
+    replies = serve(engine, *chats)
+
+    assert [reply.ending.cached_token_count for reply in replies] == [24] * 4
+    assert plans[0].ids == [chats[3].id]
 
 
 def test_without_the_tier_it_is_computed_again(mistral):

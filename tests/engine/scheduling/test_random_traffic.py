@@ -18,6 +18,7 @@ from tests.engine.scheduling.simulation import (
 from twinpod_engine.api.errors import QueueFullError
 from twinpod_engine.api.report import Outcome
 from twinpod_engine.api.submission import Caller
+from twinpod_engine.cache import host_tier
 from twinpod_engine.scheduling import cascade
 
 MODELS = [
@@ -124,6 +125,7 @@ def namespace(reply):
 def runs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("twinpod_engine.engine._IDLE_SECONDS", 0)
+        patch.setattr(host_tier, "_MOST_LOADING_BYTES", 0)
         patch.setattr(cascade, "SHORTEST_PREFIX", 1)
         patch.setattr(cascade, "FEWEST_TOKENS_SAVED", 1)
         runs = [Traffic(seed) for seed in range(280)]
