@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -83,15 +84,17 @@ def serving(
         ) as process:
             assert process.stdout is not None
             echo = Thread(target=sys.stderr.writelines, args=(process.stdout,))
+            logged = partial(_await_line, process.stdout, [])
             try:
-                holds = r"KV cache holds ([\d,]+)"
-                cache_tokens = "0" if shape == ENCODER else _await_line(process.stdout, holds)
-                address, _, url = _await_line(process.stdout, r"ready at (\S+ and \S+)").split()
-                echo.start()
+                cache_tokens = "0" if shape == ENCODER else logged(r"KV cache holds ([\d,]+)")
+                address, _, url = logged(r"ready at (\S+ and \S+)").split()
                 start = {
                     "start_seconds": time.perf_counter() - began,
                     "cache_tokens": int(cache_tokens.replace(",", "")),
                 }
+                if any(flag.startswith("--kv-offloading-size") for flag in flags):
+                    logged(r"host tier holds (\S+)")  # Its memory comes in the background.
+                echo.start()
                 with (
                     asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
                     closing(Server(address, url, keys[0] if keys else None, runner)) as server,
@@ -103,9 +106,10 @@ def serving(
                     echo.join()
 
 
-def _await_line(output: Iterator[str], pattern: str) -> str:
-    for line in output:
+def _await_line(output: Iterator[str], seen: list[str], pattern: str) -> str:
+    while not (match := re.search(pattern, "".join(seen))):
+        if not (line := next(output, "")):
+            raise SystemExit("The server ended before it was ready.")
         sys.stderr.write(line)
-        if match := re.search(pattern, line):
-            return match[1]
-    raise SystemExit("The server ended before it was ready.")
+        seen.append(line)
+    return match[1]

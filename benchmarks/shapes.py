@@ -119,11 +119,15 @@ SHAPES: dict[str, dict[str, object]] = {
     "whisper-large": _whisper(layers=32, width=1280),  # large-v3
     "tiny-whisper": _whisper(layers=1, width=64),  # for a CPU
     ENCODER: {"architectures": ["BertModel"], "model_type": "bert", "torch_dtype": "float16"},
-    # Every size is transformers' default.
+    # Its other sizes are transformers' defaults.
     "glm-4.7-flash": {
         "architectures": ["Glm4MoeLiteForCausalLM"],
         "model_type": "glm4_moe_lite",
+        "first_k_dense_replace": 1,
+        "topk_method": "noaux_tc",
         "torch_dtype": "bfloat16",
+        "vocab_size": VOCABULARY_SIZE,
+        "max_position_embeddings": 32768,
     },
 }
 SHAPES["gpt-oss-20b"] = _mistral(layers=24, width=2880, heads=64, inner=2880) | {

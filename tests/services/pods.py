@@ -181,6 +181,23 @@ def start(command, *arguments, port=0, **changes):
     return Pod([*TWINPOD, command, *arguments, "--port", port], environment(changes))
 
 
+@contextmanager
+def start_split(model, *flags):
+    """Give a tokenizer pod before a prefill and a decode engine, and a reader of the latter's
+    metrics. Pages move through the GPU or over loopback, unless the environment says otherwise.
+    """
+    ucx = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,cuda_copy,cuda_ipc"} | os.environ
+    roles = ["--role=prefill"], ["--role=decode", f"--metrics-port={(port := free_port())}"]
+    with ExitStack() as stack:
+        engines = [
+            stack.enter_context(start("engine", model, "--enable-kv-transfer", *own, *flags, **ucx))
+            for own in roles
+        ]
+        pod = stack.enter_context(start("tokenizer", *(f"--engine={e.address}" for e in engines)))
+        wait_for_engines(pod, len(engines))
+        yield pod, lambda name: metrics_of(f"http://127.0.0.1:{port}")(f"engine_{name}")
+
+
 def start_scripted_engine(folder, port=0, **settings):
     module = "tests.services.scripted_engine"
     return Pod([sys.executable, "-m", module, folder, port, json.dumps(settings)], environment({}))
