@@ -59,7 +59,7 @@ def tile_pipeline(shape: HeadShape, tile_count: int, in_fp8: bool, gpu: Gpu) -> 
         return Pipeline(block=64, warps=8, stages=3)
     if in_fp8:  # Dequantizing a block needs more registers than eight warps can have.
         return Pipeline(block=64, warps=4, stages=2)
-    return Pipeline(block=64, warps=8, stages=2, registers=128)
+    return Pipeline(block=64, warps=8, stages=3 if shape.head_size <= 64 else 2, registers=128)
 
 
 @cache
@@ -67,8 +67,11 @@ def split_pipeline(shape: HeadShape, split_count: int, in_fp8: bool, gpu: Gpu) -
     if shape.large_heads:
         return _split_pipeline_of_large_heads(shape, split_count, gpu)
     programs = split_count * shape.kv_heads
-    if not gpu.has_large_smem or programs > 8 * gpu.multiprocessors:
-        return Pipeline(block=64, warps=1 if in_fp8 and gpu.has_large_smem else 4, stages=2)
+    if not gpu.has_large_smem:
+        return Pipeline(block=64, warps=4, stages=2)
+    if programs > 8 * gpu.multiprocessors:
+        block = 128 if shape.head_size <= 64 and not in_fp8 else 64
+        return Pipeline(block, warps=1 if in_fp8 else 4, stages=2)
     if programs < 2.5 * gpu.multiprocessors:
         return Pipeline(block=128, warps=4, stages=2 if in_fp8 else 3, prefetch=256)
     if in_fp8:

@@ -91,11 +91,13 @@ def quantized_gemm_tile(tokens: int, matrix: Quantized, element_size: int, gpu: 
 
 
 def _gemv_tile(outputs: int, inputs: int) -> Tile:
-    if inputs < 4096:  # The kernel takes microseconds, so it loads whole rows at once.
-        width = next_power_of_2(inputs)
-        rows = min(max(8192 // width, 8), 32)
-        return Tile(tokens=1, outputs=rows, inputs=width, warps=max(width // 256, 4))
-    return Tile(tokens=1, outputs=4, inputs=2048 if outputs > inputs else 4096, warps=8)
+    if inputs >= 4096:
+        return Tile(tokens=1, outputs=4, inputs=2048 if outputs > inputs else 4096, warps=8)
+    if inputs > 1024 and outputs * inputs > 2**22:  # Short turns leave few lanes past a row's end.
+        return Tile(tokens=1, outputs=4, inputs=1024, warps=4)
+    width = next_power_of_2(inputs)  # The kernel takes microseconds, so it loads whole rows.
+    rows = min(max(8192 // width, 8), 32)
+    return Tile(tokens=1, outputs=rows, inputs=width, warps=max(width // 256, 4))
 
 
 def _is_whole_words(matrix: Quantized) -> bool:
@@ -221,11 +223,14 @@ def experts_tile(
     Activations are not rounded to FP8 while reading the weights takes longer than multiplying.
     """
     usual = grouped_gemm_tile(routes.numel(), experts, dtype.itemsize, gpu)
-    if isinstance(matrices, Tensor) or not gpu.is_hopper or dtype.itemsize != 2:
+    if not gpu.is_hopper or dtype.itemsize != 2:
         return usual, "usual"
     inputs = matrices.shape[1]
+    if isinstance(matrices, Tensor):  # Short rows need short turns to fill the pipeline.
+        return replace(usual, inputs=min(usual.inputs, 128)) if inputs < 1024 else usual, "usual"
     if matrices.scheme == "mxfp4" and dtype == torch.bfloat16 and inputs % 64 == 0:
-        return _MXFP4_TILES[usual.tokens], "mxfp4"
+        is_light = routes.numel() <= 32 * experts  # A second run then costs less than padding.
+        return _MXFP4_TILES[min(usual.tokens, 32) if is_light else usual.tokens], "mxfp4"
     if (
         _multiplies_in_fp8(matrices)
         and inputs % _FP8_TURN == 0
