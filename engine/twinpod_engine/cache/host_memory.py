@@ -4,17 +4,20 @@ On a GPU each direction has a stream of its own, so copies run beside the steps 
 """
 
 import logging
+import mmap
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from twinpod_engine.cache.host_tier import Batches, Copies, CopyProgress
 
-_LEAST_BLOCK_BYTES = 2**26  # Other calls to CUDA can wait while a block is pinned.
-_LEAST_BLOCK_SLABS = 16
+_BLOCK_BYTES = 2**26  # Other calls to CUDA can wait while a block is pinned.
+_PINNING_THREADS = 4
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +53,8 @@ class HostMemory:
 
     def __init__(self, device_slabs: Tensor) -> None:
         self._device, slab_bytes = device_slabs, device_slabs.shape[1]
-        # PyTorch rounds pinned memory up to a power of two.
-        self._block_bytes = max(
-            _LEAST_BLOCK_BYTES, 1 << (_LEAST_BLOCK_SLABS * slab_bytes - 1).bit_length()
-        )
-        self._block_slabs = self._block_bytes // slab_bytes
+        self._block_slabs = max(_BLOCK_BYTES // slab_bytes, 1)
+        self._block_bytes = self._block_slabs * slab_bytes
         self._blocks: list[Future[Tensor]] = []
         self._ready_blocks = 0
         self._loads, self._stores = _Direction(device_slabs.device), _Direction(device_slabs.device)
@@ -72,13 +72,13 @@ class HostMemory:
         return CopyProgress(done, self._ready_blocks * self._block_slabs)
 
     def allocate(self, size: int) -> None:
-        """Pinning takes a second for 2 GB, so the engine serves meanwhile, with what it has."""
-        thread = ThreadPoolExecutor(1, thread_name_prefix="pinning")
+        """Pinning takes a second for 12 GB, so the engine serves meanwhile, with what it has."""
+        threads = ThreadPoolExecutor(_PINNING_THREADS, thread_name_prefix="pinning")
         count = size and max(size // self._block_bytes, 1)
-        self._blocks = [thread.submit(self._new_block) for _ in range(count)]
+        self._blocks = [threads.submit(self._new_block) for _ in range(count)]
         if count:
-            thread.submit(self._announce, self._blocks[:])
-        thread.shutdown(wait=not self._device.is_cuda)
+            threads.submit(self._announce, self._blocks[:])
+        threads.shutdown(wait=not self._device.is_cuda)
 
     def copy(self, copies: Copies) -> None:
         self._loads.confirm(copies.done.loads)
@@ -98,6 +98,23 @@ class HostMemory:
         return self._blocks[block].result()[place]
 
     def _new_block(self) -> Tensor:
-        size, device = (self._block_slabs, self._device.shape[1]), self._device.device
-        with torch.cuda.device(device if self._device.is_cuda else -1):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=self._device.is_cuda)
+        memory = mmap.mmap(-1, self._block_bytes, mmap.MAP_PRIVATE)
+        block = torch.frombuffer(memory, dtype=torch.uint8).view(self._block_slabs, -1)
+        if self._device.is_cuda:
+            with torch.cuda.device(self._device.device):
+                _pin(block, memory)
+        return block
+
+
+def _pin(block: Tensor, memory: mmap.mmap) -> None:
+    """CUDA holds a lock while it pins. Huge pages that are already there make that short."""
+    with suppress(OSError):  # The kernel may have none.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    address = block.zero_().data_ptr()
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, block.nbytes, 0))
+    weakref.finalize(block, _unpin, address, memory).atexit = False
+
+
+def _unpin(address: int, memory: mmap.mmap) -> None:
+    torch.cuda.cudart().cudaHostUnregister(address)
+    del memory  # Only now may it be unmapped.

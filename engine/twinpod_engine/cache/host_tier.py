@@ -11,6 +11,7 @@ from typing import NamedTuple
 from twinpod_engine.cache.pool import Page, PagePool
 
 _MOST_STORED_AT_ONCE = 256  # slabs, since each costs the host a call
+_MOST_LOADED_AT_ONCE = 768  # slabs in two batches or more. With 1,024 queued, CUDA's calls block.
 _MOST_LOADING_BYTES = 2**32  # PCIe is busy with these for several steps.
 
 
@@ -50,8 +51,10 @@ class HostTier:
         self._done = self._told = Batches()
         self._loads: deque[list[_Move]] = deque()  # the batches under way
         self._stores: deque[list[_Move]] = deque()
-        self._next_loads: list[_Move] = []
-        self._arrivals: dict[Page, int] = {}  # the batch that brings each page
+        self._next_loads: deque[_Move] = deque()
+        # Pages are loaded in order. Each that is on its way has a ticket, which counts from 1.
+        self._tickets: dict[Page, int] = {}
+        self._arrived_count = 0
         self._storing: set[tuple[int, bytes]] = set()
         # The pages to store. The newest may be filled by a step that is planned, but not launched.
         self._due: dict[Page, bytes] = {}
@@ -78,10 +81,10 @@ class HostTier:
         )
 
     def restore(self, wanted: Sequence[tuple[int, bytes]]) -> int:
-        """Give each page a place on the device, which has room. Give the batch to wait for."""
+        """Give each page a place on the device, which has room. Give the ticket to wait for."""
         present = [page for group, name in wanted if (page := self._device.named[group].get(name))]
         self._device.hold(present)
-        batch = max((self._arrivals.get(page, 0) for page in present), default=0)
+        ticket = max((self._tickets.get(page, 0) for page in present), default=0)
         for group, name in reversed(wanted):
             if name not in self._device.named[group]:
                 [page], host = self._device.allocate(group, 1), self._host.named[group][name]
@@ -89,21 +92,21 @@ class HostTier:
                 self._host.hold([host])
                 self._next_loads.append(_Move(name, page, host))
                 self._loading_slab_count += len(page.slabs)
-                self._arrivals[page] = batch = self._done.loads + len(self._loads) + 1
+                self._tickets[page] = ticket = self._arrived_count + len(self._tickets) + 1
         self._device.release(present)
-        return batch
+        return ticket
 
     def forget_names(self) -> None:
         """Stores that are under way will come to nothing."""
         self._host.forget_names()
         self._storing.clear()
 
-    def has_arrived(self, batch: int) -> bool:
-        return batch <= self._done.loads
+    def has_arrived(self, ticket: int) -> bool:
+        return ticket <= self._arrived_count
 
     def take_copies(self) -> Copies | None:
         """Call it after each attempt at a plan, and before that plan is launched."""
-        loads, self._next_loads, stores = self._next_loads, [], self._begin_stores()
+        loads, stores = self._begin_loads(), self._begin_stores()
         self._due |= self._newest
         self._newest = {}
         if not (loads or stores or self._told != self._done):
@@ -122,7 +125,7 @@ class HostTier:
         self._host.grow(progress.host_slab_count)
         for _ in range(progress.done.loads - self._done.loads):
             for _, device, host in self._loads.popleft():
-                del self._arrivals[device]
+                self._arrived_count = self._tickets.pop(device)
                 self._loading_slab_count -= len(device.slabs)
                 self.loaded_slab_count += len(device.slabs)
                 self._let_go(device, host)
@@ -134,6 +137,15 @@ class HostTier:
                 self.stored_slab_count += len(host.slabs)
                 self._let_go(device, host)
         self._done = progress.done
+
+    def _begin_loads(self) -> list[_Move]:
+        moves: list[_Move] = []
+        under_way = sum(len(move.host.slabs) for batch in self._loads for move in batch)
+        room = min(_MOST_LOADED_AT_ONCE - under_way, _MOST_LOADED_AT_ONCE // 2)
+        while self._next_loads and room > 0:
+            moves.append(self._next_loads.popleft())
+            room -= len(moves[-1].host.slabs)
+        return moves
 
     def _begin_stores(self) -> list[_Move]:
         """Copies hold at most half of the idle memory, so that they cause no preemption."""

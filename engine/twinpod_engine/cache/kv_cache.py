@@ -56,7 +56,7 @@ class PageSet:
     _state: HeldState | None = None
     _encoding: HeldEncoding | None = None
     _last_seen: bytes | None = None  # the name of the last page that `peek` found
-    _arrival: int = 0  # the batch of copies that brings the last of its pages from the host
+    _ticket: int = 0  # of the last of its pages that comes from the host
 
     @property
     def needs_encoder(self) -> bool:
@@ -147,7 +147,7 @@ class KVCache:
             self._encoder.hold(encoding)
             pages._encoding = encoding
         if self.host:
-            pages._arrival = self._restore(self.host, found, names[:hit])
+            pages._ticket = self._restore(self.host, found, names[:hit])
         for held in found:
             self.pool.hold(held.pages)
         self._request_count += 1
@@ -181,7 +181,7 @@ class KVCache:
 
     def is_restoring(self, pages: PageSet) -> bool:
         """Whether some of what `look_up` found is still on its way from the host."""
-        return self.host is not None and not self.host.has_arrived(pages._arrival)
+        return self.host is not None and not self.host.has_arrived(pages._ticket)
 
     def reserve(self, pages: PageSet, row: int, verified: int, end: int) -> list[PageGrant] | None:
         """Make room to compute up to `end` tokens. Gives None if there is none.
@@ -313,11 +313,11 @@ class KVCache:
         return max(min(tokens // self.page_size, key.nameable_pages(self._naming)), 0)
 
     def _restore(self, host: HostTier, found: Sequence[_Held], names: Sequence[bytes]) -> int:
-        """Replace the host's pages in `found` with the device's. Give the batch to wait for."""
-        batch = host.restore(self.needed_for(names))
+        """Replace the host's pages in `found` with the device's. Give the ticket to wait for."""
+        ticket = host.restore(self.needed_for(names))
         for held, named in zip(found, self.pool.named, strict=False):
             held.pages = [named[name] for name in names[held.first :]]
-        return batch
+        return ticket
 
     def _keep(self, group: int, names: Sequence[bytes]) -> None:
         if self.host:

@@ -46,7 +46,7 @@ class _Lent:
     pages: list[Page]
     loan: Loan
     after_step: int  # the last that may fill them
-    after_batch: int  # of the loads from the host tier
+    ticket: int  # of the last of them that comes from the host tier
 
 
 @dataclass(slots=True)
@@ -129,15 +129,15 @@ class PageTransfers:
         hit, _ = self._cache.match(names)
         if not hit:
             raise FieldError("pages", "are not in the lender's cache")
-        needed, batch = self._cache.needed_for(names[:hit]), 0
+        needed, ticket = self._cache.needed_for(names[:hit]), 0
         if host := self._cache.host:
             self._check_room(needed)
-            batch = host.restore(needed)
+            ticket = host.restore(needed)
         pages = [self._pool.named[group][name] for group, name in needed]
         self._pool.hold(pages)
         slabs = [slab for page in pages for slab in page.slabs]
         return _Lent(
-            pages, Loan(hit, slabs, self._layout_digest, self._mover.region), last_step, batch
+            pages, Loan(hit, slabs, self._layout_digest, self._mover.region), last_step, ticket
         )
 
     def _borrow(self, names: Sequence[bytes], loan: Loan, last_step: int) -> _Borrowed:
@@ -170,7 +170,7 @@ class PageTransfers:
 
     def _advance_loan(self, id: int, ended: int) -> CommandResult | None:
         lent, host = self._lent[id], self._cache.host
-        if ended < lent.after_step or (host and not host.has_arrived(lent.after_batch)):
+        if ended < lent.after_step or (host and not host.has_arrived(lent.ticket)):
             return None
         return CommandResult(id, answer=lent.loan)
 

@@ -126,6 +126,7 @@ def runs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("twinpod_engine.engine._IDLE_SECONDS", 0)
         patch.setattr(host_tier, "_MOST_LOADING_BYTES", 0)
+        patch.setattr(host_tier, "_MOST_LOADED_AT_ONCE", 4)
         patch.setattr(cascade, "SHORTEST_PREFIX", 1)
         patch.setattr(cascade, "FEWEST_TOKENS_SAVED", 1)
         runs = [Traffic(seed) for seed in range(280)]
