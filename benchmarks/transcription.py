@@ -19,13 +19,14 @@ from twinpod_services.errors import FatalError
 _CLIENTS, _CALLS = 64, 8  # Each client makes its calls one after the other.
 _SECONDS, _REPLY_TOKENS = 30, 100  # about the pace of speech
 _FIELDS = {"language": "en", "temperature": "0", "max_completion_tokens": str(_REPLY_TOKENS)}
-# Only a stream tells how many tokens it had. Twinpod's always does, and vLLM's when it is asked to.
-_COUNTED = {"stream": "true", "stream_include_usage": "true"}
+# A stream tells how many tokens it had. Nor does vLLM try one again at higher temperatures, as it
+# does other replies that look as poor as those of random weights.
+_FIELDS |= {"stream": "true", "stream_include_usage": "true"}
 _COUNT = re.compile(rf'"(output|completion)_tokens": ?{_REPLY_TOKENS}\b')
 
 
 def transcriptions(target: Target, rng: random.Random) -> dict[str, Any]:
-    """64 clients send WAV files of 30 seconds, no two alike, and get 100 tokens for each."""
+    """64 clients send WAV files of 30 seconds, no two alike, and stream 100 tokens for each."""
     try:
         seconds, waits = uvloop.run(_run(target, rng))
     except aiohttp.ClientError as error:
@@ -43,13 +44,14 @@ async def _run(target: Target, rng: random.Random) -> tuple[float, list[float]]:
     files = [[_noise(rng) for _ in range(_CALLS)] for _ in range(_CLIENTS)]
     waits = []
 
-    async def transcribe(file: bytes, **more: str) -> str:
-        form = aiohttp.FormData(_FIELDS | {"model": target.model} | more)
+    async def transcribe(file: bytes) -> None:
+        form = aiohttp.FormData(_FIELDS | {"model": target.model})
         form.add_field("file", file, filename="noise.wav", content_type="audio/wav")
         async with session.post(url, data=form) as response:
             if not response.ok:
                 raise FatalError(f"{url} answers {response.status}: {await response.text()}")
-            return await response.text()
+            if not _COUNT.search(await response.text()):
+                raise FatalError("a reply has the wrong length, so the time means nothing")
 
     async def client(own: list[bytes]) -> None:
         for file in own:
@@ -58,9 +60,7 @@ async def _run(target: Target, rng: random.Random) -> tuple[float, list[float]]:
             waits.append(time.monotonic() - sent_at)
 
     async with target.credentials.http_session() as session:
-        warm_up = await asyncio.gather(*(transcribe(_noise(rng), **_COUNTED) for _ in files))
-        if not all(map(_COUNT.search, warm_up)):
-            raise FatalError("a reply has the wrong length, so the time means nothing")
+        await asyncio.gather(*(transcribe(_noise(rng)) for _ in files))  # a warm-up
         began = time.monotonic()
         await asyncio.gather(*map(client, files))
         return time.monotonic() - began, waits
