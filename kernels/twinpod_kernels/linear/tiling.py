@@ -229,7 +229,7 @@ def experts_tile(
     if isinstance(matrices, Tensor):  # Short rows need short turns to fill the pipeline.
         return replace(usual, inputs=min(usual.inputs, 128)) if inputs < 1024 else usual, "usual"
     if matrices.scheme == "mxfp4" and dtype == torch.bfloat16 and inputs % 64 == 0:
-        is_light = routes.numel() <= 32 * experts  # A second run then costs less than padding.
+        is_light = routes.numel() <= 28 * experts  # Few experts then need a second run.
         return _MXFP4_TILES[min(usual.tokens, 32) if is_light else usual.tokens], "mxfp4"
     if (
         _multiplies_in_fp8(matrices)

@@ -87,7 +87,8 @@ def _mxfp4_gemm(
     places = first + gl.arange(0, TOKENS, gl.SliceLayout(1, LINES))
     assignments = gl.load(lists + gl.minimum(places, count - 1) * EXPERTS + expert)
     assignments = assignments.to(gl.int64)[:, None]
-    vectors = x + assignments // ASSIGNMENTS_PER_ROW * INPUTS
+    # Padding reads nothing. Reading one line many times over is slower than reading many lines.
+    vectors = x + assignments // ASSIGNMENTS_PER_ROW * INPUTS, places[:, None] < count
     gl.static_assert(2 * SPAN == OUTPUTS)
     lefts = expert * OUTPUTS + block * PAIRS, expert * OUTPUTS + SPAN - 1  # first and last rows
     left, right = _multiply(vectors, matrices, lefts, SPAN, INPUTS, PAIRS, TURN, STAGES, SUMS)
@@ -112,7 +113,7 @@ def _rows(lefts: gl.tuple, PAIRS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tens
 
 @gluon.jit
 def _multiply(
-    vectors: gl.tensor,
+    vectors: gl.tuple,
     matrices: MatrixOperand,
     lefts: gl.tuple,
     SPAN: gl.constexpr,
@@ -123,7 +124,7 @@ def _multiply(
     SUMS: gl.constexpr,
 ) -> gl.tuple:
     """Give both sides' sums, [pairs, tokens]. Later turns are copied in while one multiplies."""
-    TOKENS: gl.constexpr = vectors.shape[0]
+    TOKENS: gl.constexpr = vectors[0].shape[0]
     WORDS: gl.constexpr = TURN // 16  # of 64 bits
     ROWS: gl.constexpr = gl.BlockedLayout(
         [1, 2], [64 // WORDS, WORDS // 2], [gl.num_warps(), 1], [1, 0]
@@ -138,7 +139,7 @@ def _multiply(
     )
     cells = matrices.cells.to(gl.pointer_type(gl.uint64))
     cells += _rows(lefts, PAIRS, ROWS).to(gl.int64) * (INPUTS // 16)
-    sources = vectors, cells, cells + SPAN * (INPUTS // 16)
+    sources = vectors, (cells, True), (cells + SPAN * (INPUTS // 16), True)
     scales = matrices.scales + _rows(lefts, PAIRS, CODES).to(gl.int64) * (INPUTS // GROUP)
     scales += gl.arange(0, 4, gl.SliceLayout(0, CODES))[None, :] * 16 // GROUP
     for ahead in gl.static_range(STAGES - 1):
@@ -175,13 +176,14 @@ def _fetch(ring: gl.tuple, sources: gl.tuple, turn: gl.tensor, INPUTS: gl.conste
 
 @gluon.jit
 def _copy(
-    buffers: "gl.shared_memory_descriptor", rows: gl.tensor, turn: gl.tensor, WIDTH: gl.constexpr
+    buffers: "gl.shared_memory_descriptor", source: gl.tuple, turn: gl.tensor, WIDTH: gl.constexpr
 ) -> None:
+    rows, live = source
     COLUMNS: gl.constexpr = buffers.shape[2]
     LAYOUT: gl.constexpr = rows.type.layout
     columns = turn * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
     buffer = buffers.index(turn % buffers.shape[0])
-    async_copy.async_copy_global_to_shared(buffer, rows + columns, columns < WIDTH)
+    async_copy.async_copy_global_to_shared(buffer, rows + columns, (columns < WIDTH) & live)
 
 
 @gluon.jit
