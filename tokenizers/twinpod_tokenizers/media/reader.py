@@ -37,6 +37,9 @@ _CONTAINERS = {
     "video": ("mov,matroska", "MP4, MOV, WebM, Matroska"),
     "audio": ("wav,flac,mp3,ogg,mov,matroska", "WAV, FLAC, MP3, Ogg, M4A, WebM"),
 }
+# Audio needs no guesses from its first packets, which for a WAV take longer than decoding it. Nor
+# need a WAV's packets be small.
+_AUDIO_OPTIONS = {"probesize": "32", "max_size": "32768"}
 _LEAST_SHOWN = 0.8  # of the packets. Some hold no picture, such as VP8's hidden references.
 _SAMPLES_PER_BLOCK = 2**15
 
@@ -117,6 +120,7 @@ def read_one_file() -> None:
     kind = (job := request.pop("job")).split()[0]
     demuxers, names = _CONTAINERS[kind]
     options = _CONTAINER_OPTIONS | {"format_whitelist": demuxers}
+    options |= _AUDIO_OPTIONS if kind == "audio" else {}
     try:
         container = av.open(file, "r", container_options=options, metadata_errors="ignore")
     except av.FFmpegError:
