@@ -8,6 +8,7 @@ from twinpod_engine.running.work_shapes import WorkShape
 # A larger step keeps the GPU busy for longer than Python takes to launch it.
 _MOST_TOKENS = 2048
 _NARROW = 1024  # A model up to this wide needs four times as many for that.
+_MOST_CLIPS = 16
 # Each prompt in a step can leave one tile part empty. Steps with more prompts take a larger bucket.
 _SPARE_TILES = 24  # for each `_MOST_TOKENS`
 
@@ -49,6 +50,21 @@ def encoder_capture_sizes(
             splits=(0,) * len(shapes),
         )
         for tokens in _buckets(_most_tokens(token_budget, width), first=16, least_gap=64)
+    ]
+
+
+def clip_capture_sizes(
+    shapes: Sequence[WorkShape], row_count: int, token_budget: int, length: int
+) -> list[StepSize]:
+    """Whisper's encoder takes only whole clips of one length, so its steps need no padding."""
+    return [
+        StepSize(
+            tokens=clips * length,
+            outputs=clips * length,
+            tiles=tuple(clips * -(-length // each.tile_tokens) for each in shapes),
+            splits=(0,) * len(shapes),
+        )
+        for clips in range(1, min(token_budget // length, row_count, _MOST_CLIPS) + 1)
     ]
 
 

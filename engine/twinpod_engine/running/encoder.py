@@ -24,7 +24,6 @@ class EncoderRunner:
         setup = model.encoder.setup
         sequences = Sequences(model.setup.row_count, setup.context_length, setup.device)
         self.forward = Forward(model.encoder, sequences, cache, tower=tower)
-        self._has_tower = tower is not None
         self._spare_row = sequences.spare_row
         cached = enumerate(layer for layer in model.attention_layers if layer.cache_spec)
         self._layers = {i: layer for i, layer in cached if isinstance(layer, CrossAttention)}
@@ -50,8 +49,7 @@ class EncoderRunner:
     @torch.inference_mode()
     def capture(self, sizes: Sequence[StepSize]) -> None:
         self.dummy_run(sizes)  # `_write` is in no graph.
-        if not self._has_tower:  # No graph takes a tower's features.
-            self.forward.capture(sizes)
+        self.forward.capture(sizes)
 
     def _write(self, states: Tensor, rows: Tensor, positions: Tensor) -> None:
         caches = self.forward.cache.paged_caches(list(self._layers), rows, positions)

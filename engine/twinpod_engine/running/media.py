@@ -32,7 +32,7 @@ class TowerRunner(ABC):
     """All that is the same for every medium. `towers` has the rest."""
 
     def __init__(self, model: MultimodalModel) -> None:
-        self.sees_ahead = model.sees_whole_images
+        self.sees_ahead, self.reads_text = model.sees_whole_images, model.reads_text
         self._device = device = model.setup.device
         self._no_features = torch.empty(
             0, model.feature_size, dtype=model.setup.dtype, device=device
@@ -78,11 +78,11 @@ class TowerRunner(ABC):
     @contextmanager
     def at_its_fullest(self, cache_tokens: int) -> Iterator[Tensor]:
         """For measuring memory: take that of a full cache, and encode the largest span."""
-        full = self._room_for(cache_tokens)
+        full = self.room_for(cache_tokens)
         self._encode_the_largest()
         yield full
 
-    def _room_for(self, count: int) -> Tensor:
+    def room_for(self, count: int) -> Tensor:
         return self._no_features.new_empty(count, self._no_features.shape[1])
 
     def _admit(self, admission: Admission) -> None:

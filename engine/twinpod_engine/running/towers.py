@@ -78,7 +78,7 @@ class VisionRunner(TowerRunner):
         depth = self._model.tower.frames_per_patch
         run = max(math.prod(self._intake.largest_grid) // (rows * columns * depth), 1) * depth
         count = len(frames) // depth * self._model.tower.feature_count(rows, columns)
-        features = self._room_for(count)
+        features = self.room_for(count)
         for index, piece in enumerate(features.split(run * count // len(frames))):
             piece.copy_(self._encode_image(frames[index * run : (index + 1) * run], rows, columns))
         return features

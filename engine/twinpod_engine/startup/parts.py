@@ -15,7 +15,12 @@ from twinpod_engine.lora.device_adapters import DeviceAdapters
 from twinpod_engine.models.draft_heads.head import DraftHead
 from twinpod_engine.models.encoder_decoder import EncoderDecoder
 from twinpod_engine.models.model import Model
-from twinpod_engine.running.capture_sizes import capture_sizes, encoder_capture_sizes, prefill_size
+from twinpod_engine.running.capture_sizes import (
+    capture_sizes,
+    clip_capture_sizes,
+    encoder_capture_sizes,
+    prefill_size,
+)
 from twinpod_engine.running.encoder import EncoderRunner
 from twinpod_engine.running.forward import Forward
 from twinpod_engine.running.runner import Drafter, Runner
@@ -111,6 +116,8 @@ class RunnerParts:
         budget, setup = self._config.token_budget, model.setup
         if isinstance(runner, Runner) and model.causal:
             sizes = capture_sizes(shapes, runner.most_draws, budget, setup.config.hidden_size)
+        elif isinstance(runner, EncoderRunner) and self.tower:
+            sizes = clip_capture_sizes(shapes, setup.row_count, budget, setup.context_length)
         else:
             sizes = encoder_capture_sizes(shapes, setup.row_count, budget, setup.config.hidden_size)
         return Stage(runner, prefill_size(shapes, budget, budget), sizes)
