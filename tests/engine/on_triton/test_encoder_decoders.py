@@ -65,8 +65,8 @@ def test_an_encoder_decoder(machine, start, tmp_path, family):
     )
     assert sum(len(plan.encoder_plan.rows) for plan in rig.plans if plan.encoder_plan) == 2
     assert 300 <= replies[2].tokens[0] <= 304
-    if machine is not INTERPRETER:  # Every step replays a graph of the decoder's.
-        assert rig.replay_count >= len(rig.plans)
+    if machine is not INTERPRETER:  # Every pass of either stack replays a graph.
+        assert rig.replay_count >= sum(1 + bool(plan.encoder_plan) for plan in rig.plans)
     assert_as_near_as_rounding_allows(machine, model, replies)
 
 
