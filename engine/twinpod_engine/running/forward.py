@@ -1,6 +1,6 @@
 """The forward pass: from a plan to the final states of its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -32,9 +32,11 @@ class Forward:
         tower: TowerRunner | None = None,
         adapters: DeviceAdapters | None = None,
         tap: StateTap | None = None,
+        then: Callable[[Tensor, Batch], None] | None = None,
     ) -> None:
+        """`then` takes the final states, and is captured with the pass."""
         self.model, self.sequences, self.cache = model, sequences, cache
-        self._tower, self._adapters, self._tap = tower, adapters, tap
+        self._tower, self._adapters, self._tap, self._then = tower, adapters, tap, then
         self._virtual_tokens = VirtualTokens()
         self._features: Tensor | None = None  # that graphs read, where the model reads no text
         self._views = Views(model, cache, first_cache_layer)
@@ -106,4 +108,7 @@ class Forward:
             embeddings[place : place + len(run)].copy_(run, non_blocking=True)
         if self._tap:
             return self._tap.forward(self.model, embeddings, batch, views)
-        return self.model.forward(embeddings, batch, views)
+        states = self.model.forward(embeddings, batch, views)
+        if self._then:
+            self._then(states, batch)
+        return states
