@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=4, help="the first also connects the two")
     options, flags = parser.parse_known_args()
     flags = ["--load-format=dummy", "--num-gpu-blocks-override=1024", *flags]
+    flags = ["--kv-transfer-timeout=30", *flags]  # A slow transfer has a rate too.
 
     with model_folder(options.shape) as folder, start_split(folder, *flags) as (pod, metric):
         for repeat in range(options.repeats):

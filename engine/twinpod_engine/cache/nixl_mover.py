@@ -5,6 +5,7 @@ UCX, whose readers over TCP need the lender's help: NIXL's own thread for that s
 """
 
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -32,6 +33,8 @@ class _Read(NamedTuple):
 
 class NixlMover:
     def __init__(self, slabs: Tensor) -> None:
+        if slabs.is_cuda:  # Without NVLink, UCX would read over TCP even within one machine.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         try:
             from nixl import nixl_agent, nixl_agent_config
 
