@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -89,7 +90,8 @@ class HostMemory:
             self._stores.begin((self._device[a], self._slab(b)) for a, b in copies.stores)
 
     def _announce(self, blocks: Iterable[Future[Tensor]]) -> None:
-        size = sum(block.result().nbytes for block in blocks if not block.exception())
+        usable = takewhile(lambda block: not block.exception(), blocks)
+        size = sum(block.result().nbytes for block in usable)
         logger.info("The host tier holds %.1f GiB", size / 2**30)
 
     def _slab(self, number: int) -> Tensor:

@@ -47,7 +47,8 @@ class HostTier:
         # For each group, the pages of both tiers.
         self.named = [ChainMap(*both) for both in zip(device.named, self._host.named, strict=True)]
         self.stored_slab_count = self.loaded_slab_count = 0  # since the start
-        self._loading_slab_count, self._most_loading = 0, _MOST_LOADING_BYTES // slab_bytes
+        self._loading_slab_count = 0
+        self._most_loading = min(_MOST_LOADING_BYTES // slab_bytes, 2 * _MOST_LOADED_AT_ONCE)
         self._done = self._told = Batches()
         self._loads: deque[list[_Move]] = deque()  # the batches under way
         self._stores: deque[list[_Move]] = deque()
@@ -65,12 +66,15 @@ class HostTier:
         return bool(self._loads or self._stores or self._next_loads or self._due or self._newest)
 
     def keep(self, group: int, names: Iterable[bytes]) -> None:
-        """Store these pages of the device soon. Those that the host has count as used, in order."""
+        """Store these pages of the device soon. Those that the host has count as used, in order.
+
+        After a reset, a page can be on its way from the host, and the host no longer know its name.
+        """
         stored = self._host.named[group]
         for name in names:
             if page := stored.get(name):
                 self._host.touch(page)
-            elif page := self._device.named[group].get(name):
+            elif (page := self._device.named[group].get(name)) and page not in self._tickets:
                 self._newest[page] = name
 
     def is_too_busy_for(self, name: bytes | None) -> bool:

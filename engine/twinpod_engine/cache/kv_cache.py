@@ -121,7 +121,7 @@ class KVCache:
     def should_wait_for_host(self, pages: PageSet) -> bool:
         """Whether its loads would only queue, in room taken from prompts that could run now.
 
-        A prefix is evicted from its end, so its last page tells whether any must be loaded.
+        A prefix is evicted from its end, so the last page that `peek` found stands for all.
         """
         return self.host is not None and self.host.is_too_busy_for(pages._last_seen)
 

@@ -70,7 +70,7 @@ class Prefill:
             return False
         if request.key.images and not step.takes_images:
             return False
-        if self._cache.should_wait_for_host(request.pages):
+        if self._waits_for_host(request):
             return False
         preemptions = self._resources.preemption_count
         if (computed := self._find_room(turn, step)) is None:
@@ -85,6 +85,11 @@ class Prefill:
 
         step.admissions[request] = self._resources.start(turn, computed)
         return True
+
+    def _waits_for_host(self, request: Request) -> bool:
+        """Loads count in no share, so each tenant may always have one request's under way."""
+        tenants = (each.caller.tenant for each in self._resources.restoring.admissions)
+        return self._cache.should_wait_for_host(request.pages) and request.caller.tenant in tenants
 
     def _find_room(self, turn: Turn, step: PlanBuilder) -> int | None:
         """Give the cached tokens, which it then holds. Preempt any who must yield to it."""

@@ -1,11 +1,14 @@
 """Pages that the device has lost come back from the host. The simulation has copies in flight."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.engine.driving import assert_refused, generation, random_tokens, serve, spy, start_on_cpu
 from tests.engine.parallel.team import Team
 from tests.engine.scheduling.simulation import simulate
 from tests.tiny_models import MIXED_WINDOWS, save_tiny_model
+from twinpod_engine.api.submission import Caller
 from twinpod_engine.cache import host_tier, sizing
 from twinpod_engine.running.runner import Runner
 
@@ -41,19 +44,35 @@ def test_an_evicted_prompt_is_restored_and_not_computed(tmp_path, settings, opti
     assert 0 < engine.load.loaded_bytes < engine.load.stored_bytes
 
 
-def test_a_prompt_on_the_device_passes_one_whose_loads_would_only_queue(monkeypatch):
+@pytest.fixture
+def crowded(monkeypatch):
+    """A simulated engine that any load keeps busy, its plans, and chats that the host has.
+
+    The device has only the last two.
+    """
     monkeypatch.setattr(host_tier, "_MOST_LOADING_BYTES", 0)
     engine, plans = simulate(page_count=16, host_pages=100)
-    chats = [generation(random_tokens(25, seed), 1) for seed in range(4)]
+    chats = [generation(random_tokens(25, seed), 1) for seed in range(5)]
     serve(engine, generation([0], 20))  # The host's memory comes with the steps.
     for chat in chats:
         serve(engine, chat)
     plans.clear()
+    return engine, plans, chats
 
+
+def test_a_prompt_on_the_device_passes_one_whose_loads_would_only_queue(crowded):
+    engine, plans, chats = crowded
     replies = serve(engine, *chats)
+    assert [reply.ending.cached_token_count for reply in replies] == [24] * 5
+    assert plans[0].ids == [chats[4].id]
 
-    assert [reply.ending.cached_token_count for reply in replies] == [24] * 4
-    assert plans[0].ids == [chats[3].id]
+
+@pytest.mark.parametrize(("tenant", "admitted"), [("first", 1), ("second", 2)])
+def test_only_a_keys_own_loads_make_it_wait(crowded, tenant, admitted):
+    engine, _, chats = crowded
+    for chat, name in zip(chats, ("first", tenant), strict=False):
+        engine.submit(replace(chat, caller=Caller(name)))
+    assert engine.step().load.running_count == admitted
 
 
 def test_without_the_tier_it_is_computed_again(mistral):

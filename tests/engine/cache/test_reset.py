@@ -13,6 +13,7 @@ from tests.engine.driving import (
 )
 from tests.tiny_models import MIXED_WINDOWS, save_tiny_model
 from twinpod_engine.api.commands import CommandResult, ResetPrefixCache
+from twinpod_engine.cache import host_tier
 
 CHAT = random_tokens(83)
 
@@ -45,3 +46,27 @@ def test_running_requests_are_unharmed(tmp_path, settings):
         engine.execute(ResetPrefixCache(id=0))
     drain(engine, replies)
     assert [reply.tokens for reply in replies.values()] == [expected.tokens] * 2
+
+
+def test_pages_that_have_yet_to_arrive_are_not_stored_after_a_reset(mistral, monkeypatch):
+    monkeypatch.setattr(host_tier, "_MOST_LOADED_AT_ONCE", 2)
+    sizes = {"num_gpu_blocks_override": 16, "max_model_len": 200, "kv_offloading_size": 0.01}
+    engine, chat = start_on_cpu(mistral.folder, **sizes), random_tokens(161)
+
+    def evict_everything(seeds):
+        for seed in seeds:
+            serve(engine, generation(random_tokens(170, seed), 1))
+
+    [expected] = serve(engine, generation(chat, 8))
+    evict_everything(range(1, 4))
+    replies = {each.id: Reply(each) for each in (generation(chat, 8), generation(chat, 8))}
+    for reply in replies.values():
+        engine.submit(reply.submission)
+    engine.step()
+    engine.execute(ResetPrefixCache(id=0))
+    for id in replies:
+        engine.cancel(id)
+    drain(engine, replies)
+    evict_everything(range(4, 7))
+
+    assert serve(engine, generation(chat, 8))[0].tokens == expected.tokens
