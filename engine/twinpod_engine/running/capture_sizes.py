@@ -8,7 +8,7 @@ from twinpod_engine.running.work_shapes import WorkShape
 # A larger step keeps the GPU busy for longer than Python takes to launch it.
 _MOST_TOKENS = 2048
 _NARROW = 1024  # A model up to this wide needs four times as many for that.
-_MOST_CLIPS = 16
+_MOST_CLIPS = 16  # Python takes 45 ms to launch Whisper large's encoder, so graphs go further.
 # Each prompt in a step can leave one tile part empty. Steps with more prompts take a larger bucket.
 _SPARE_TILES = 24  # for each `_MOST_TOKENS`
 

@@ -34,11 +34,12 @@ class Forward:
         tap: StateTap | None = None,
         then: Callable[[Tensor, Batch], None] | None = None,
     ) -> None:
-        """`then` takes the final states, and is captured with the pass."""
+        """`then` takes the final states of a model with no tap, and is captured with its pass."""
         self.model, self.sequences, self.cache = model, sequences, cache
         self._tower, self._adapters, self._tap, self._then = tower, adapters, tap, then
         self._virtual_tokens = VirtualTokens()
-        self._features: Tensor | None = None  # that graphs read, where the model reads no text
+        # If the model reads no text, its graphs take a step's features from here.
+        self._features: Tensor | None = None
         self._views = Views(model, cache, first_cache_layer)
         self.work_shapes = self._views.work_shapes
         # Steps with an adapter have graphs of their own, so that the others stay fused.

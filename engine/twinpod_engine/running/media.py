@@ -59,7 +59,7 @@ class TowerRunner(ABC):
     def _encode_the_largest(self) -> None: ...
 
     def prepare(self, plan: Plan) -> Overlay | None:
-        """None for a step with no span's tokens, which a CUDA graph can then run."""
+        """None for a step with no span's tokens."""
         for key in plan.evictions:
             del self._features[key]
         for key, span, pixels in plan.encodings:

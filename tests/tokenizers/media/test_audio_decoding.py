@@ -136,3 +136,11 @@ def test_the_reader_starts_again_after_its_death():
     os.kill(confinement._server._process.pid, signal.SIGKILL)
     confinement._server._process.wait()
     assert len(decoded(data)) == RATE
+
+
+@pytest.mark.parametrize("kept", [24_578, 32_768, 65_536, 65_537])
+def test_a_wav_that_is_cut_within_a_sample_is_read_as_far_as_it_goes(kept):
+    whole = sound_file(np.stack([tone(1)] * 2, 1), subtype="PCM_24")
+    data = whole[: whole.index(b"data") + 8 + kept]
+    samples = audio_decoding.decode_samples(data, audio_decoding.read_audio_seconds(data))
+    assert samples == pytest.approx(tone(1)[: kept // 6], abs=1e-5)

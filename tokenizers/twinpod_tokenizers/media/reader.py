@@ -165,8 +165,9 @@ def _audio_frames(container: InputContainer) -> Iterator[AudioFrame]:
     for packet in container.demux(stream):
         try:
             yield from stream.decode(packet)
-        except av.InvalidDataError:  # Among an MP3's frames lie tags and padding.
-            if stream.codec_context.codec.canonical_name != "mp3":
+        except av.InvalidDataError:
+            # Among an MP3's frames lie tags and padding, and a WAV can be cut within a sample.
+            if not stream.codec_context.codec.canonical_name.startswith(("mp3", "pcm")):
                 raise
 
 
