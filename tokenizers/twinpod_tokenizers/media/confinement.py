@@ -95,7 +95,7 @@ def confined_reader(job: Job, data: bytes, **arguments: object) -> Iterator[Outp
     """Leaving the block closes the connection, which ends the reader at its next write."""
     kind, wanted = job.split()
     if not can_decode():
-        raise MediaError(f"cannot be decoded: the tokenizer pod lacks the extra twinpod[{kind}]")
+        raise MediaError(f"cannot be decoded: install the tokenizer pod with the extra [{kind}]")
     if not data:
         raise MediaError("is empty")
     request = {"job": job, **arguments, **(_FOR_A_HEADER if wanted == "header" else _FOR_DECODING)}
