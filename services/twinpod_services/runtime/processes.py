@@ -263,6 +263,7 @@ def _run_child(job: Job, pod: PodOptions, pipe: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent's SIGINT must not cut the exit.
         pipe.send(str(error))
         sys.exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Nor that of a rank whose leader has drained.
 
 
 def _send_heartbeats(pipe: Connection) -> NoReturn:
