@@ -47,15 +47,14 @@ class HostTier:
         # For each group, the pages of both tiers.
         self.named = [ChainMap(*both) for both in zip(device.named, self._host.named, strict=True)]
         self.stored_slab_count = self.loaded_slab_count = 0  # since the start
-        self._loading_slab_count = 0
+        self._requested_slab_count = 0  # those that are loaded, or on their way
         self._most_loading = min(_MOST_LOADING_BYTES // slab_bytes, 2 * _MOST_LOADED_AT_ONCE)
         self._done = self._told = Batches()
         self._loads: deque[list[_Move]] = deque()  # the batches under way
         self._stores: deque[list[_Move]] = deque()
         self._next_loads: deque[_Move] = deque()
-        # Pages are loaded in order. Each that is on its way has a ticket, which counts from 1.
+        # Pages are loaded in order. A ticket is what `loaded_slab_count` will be once one has come.
         self._tickets: dict[Page, int] = {}
-        self._arrived_count = 0
         self._storing: set[tuple[int, bytes]] = set()
         # The pages to store. The newest may be filled by a step that is planned, but not launched.
         self._due: dict[Page, bytes] = {}
@@ -79,7 +78,7 @@ class HostTier:
 
     def is_too_busy_for(self, name: bytes | None) -> bool:
         """Whether this page would have to be loaded, behind enough others to keep the bus busy."""
-        return self._loading_slab_count > self._most_loading and any(
+        return self._requested_slab_count - self.loaded_slab_count > self._most_loading and any(
             name in stored and name not in present
             for stored, present in zip(self._host.named, self._device.named, strict=True)
         )
@@ -95,8 +94,8 @@ class HostTier:
                 self._device.publish(page, name)
                 self._host.hold([host])
                 self._next_loads.append(_Move(name, page, host))
-                self._loading_slab_count += len(page.slabs)
-                self._tickets[page] = ticket = self._arrived_count + len(self._tickets) + 1
+                self._requested_slab_count += len(page.slabs)
+                self._tickets[page] = ticket = self._requested_slab_count
         self._device.release(present)
         return ticket
 
@@ -106,7 +105,7 @@ class HostTier:
         self._storing.clear()
 
     def has_arrived(self, ticket: int) -> bool:
-        return ticket <= self._arrived_count
+        return ticket <= self.loaded_slab_count
 
     def take_copies(self) -> Copies | None:
         """Call it after each attempt at a plan, and before that plan is launched."""
@@ -129,9 +128,7 @@ class HostTier:
         self._host.grow(progress.host_slab_count)
         for _ in range(progress.done.loads - self._done.loads):
             for _, device, host in self._loads.popleft():
-                self._arrived_count = self._tickets.pop(device)
-                self._loading_slab_count -= len(device.slabs)
-                self.loaded_slab_count += len(device.slabs)
+                self.loaded_slab_count = self._tickets.pop(device)
                 self._let_go(device, host)
         for _ in range(progress.done.stores - self._done.stores):
             for name, device, host in reversed(self._stores.popleft()):
