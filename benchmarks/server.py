@@ -1,5 +1,6 @@
 """A `twinpod serve` with random weights, and a client that sends it many requests at once."""
 
+import argparse
 import asyncio
 import os
 import re
@@ -92,7 +93,7 @@ def serving(
                     "start_seconds": time.perf_counter() - began,
                     "cache_tokens": int(cache_tokens.replace(",", "")),
                 }
-                if any(flag.startswith("--kv-offloading-size") for flag in flags):
+                if _has_host_tier(flags):
                     logged(r"host tier holds (\S+)")  # Its memory comes in the background.
                 echo.start()
                 with (
@@ -104,6 +105,12 @@ def serving(
                 process.terminate()
                 if echo.is_alive():
                     echo.join()
+
+
+def _has_host_tier(flags: Sequence[str]) -> bool:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--kv-offloading-size", type=float)
+    return bool(parser.parse_known_args(flags)[0].kv_offloading_size)
 
 
 def _await_line(output: Iterator[str], seen: list[str], pattern: str) -> str:
