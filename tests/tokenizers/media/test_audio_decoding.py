@@ -142,5 +142,4 @@ def test_the_reader_starts_again_after_its_death():
 def test_a_wav_that_is_cut_within_a_sample_is_read_as_far_as_it_goes(kept):
     whole = sound_file(np.stack([tone(1)] * 2, 1), subtype="PCM_24")
     data = whole[: whole.index(b"data") + 8 + kept]
-    samples = audio_decoding.decode_samples(data, audio_decoding.read_audio_seconds(data))
-    assert samples == pytest.approx(tone(1)[: kept // 6], abs=1e-5)
+    assert decoded(data) == pytest.approx(tone(1)[: kept // 6], abs=1e-5)
