@@ -1,6 +1,6 @@
 """The forward pass: from a plan to the final states of its tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -32,14 +32,10 @@ class Forward:
         tower: TowerRunner | None = None,
         adapters: DeviceAdapters | None = None,
         tap: StateTap | None = None,
-        then: Callable[[Tensor, Batch], None] | None = None,
     ) -> None:
-        """`then` takes the final states of a model with no tap, and is captured with its pass."""
         self.model, self.sequences, self.cache = model, sequences, cache
-        self._tower, self._adapters, self._tap, self._then = tower, adapters, tap, then
+        self._tower, self._adapters, self._tap = tower, adapters, tap
         self._virtual_tokens = VirtualTokens()
-        # If the model reads no text, its graphs take a step's features from here.
-        self._features: Tensor | None = None
         self._views = Views(model, cache, first_cache_layer)
         self.work_shapes = self._views.work_shapes
         # Steps with an adapter have graphs of their own, so that the others stay fused.
@@ -48,8 +44,6 @@ class Forward:
     def run(self, plan: Plan, outputs: NDArray[np.int64]) -> Tensor:
         """Give the final states of the `outputs` among the plan's tokens, and maybe padding."""
         overlay = self._tower.prepare(plan) if self._tower else None
-        if overlay and self._features is not None and len(overlay.tokens) <= len(self._features):
-            self._features[: len(overlay.tokens)], overlay = overlay.features, None
         adapted = self._adapters is not None and self._adapters.prepare(plan)
         virtual = self._virtual_tokens.prepare(plan) if self._adapters else []
         if self.model.begin_step(plan) and overlay is None and not virtual:
@@ -68,8 +62,6 @@ class Forward:
             self._new_buckets(False, self._tower.dummy_overlay()).dummy_run(size)
 
     def capture(self, sizes: Sequence[StepSize]) -> None:
-        if self._tower and not self._tower.reads_text:
-            self._features = self._tower.room_for(sizes[-1].tokens).zero_()
         for buckets in self._buckets.values():
             buckets.capture(sizes)
 
@@ -103,13 +95,8 @@ class Forward:
         embeddings = self.model.embed(ids)
         if overlay is not None:
             embeddings.index_copy_(0, overlay.tokens, overlay.features[:, : embeddings.shape[1]])
-        elif self._features is not None:
-            embeddings.copy_(self._features[: len(ids)])
         for place, run in virtual:
             embeddings[place : place + len(run)].copy_(run, non_blocking=True)
         if self._tap:
             return self._tap.forward(self.model, embeddings, batch, views)
-        states = self.model.forward(embeddings, batch, views)
-        if self._then:
-            self._then(states, batch)
-        return states
+        return self.model.forward(embeddings, batch, views)

@@ -32,7 +32,7 @@ class TowerRunner(ABC):
     """All that is the same for every medium. `towers` has the rest."""
 
     def __init__(self, model: MultimodalModel) -> None:
-        self.sees_ahead, self.reads_text = model.sees_whole_images, model.reads_text
+        self.sees_ahead = model.sees_whole_images
         self._device = device = model.setup.device
         self._no_features = torch.empty(
             0, model.feature_size, dtype=model.setup.dtype, device=device

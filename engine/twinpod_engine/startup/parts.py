@@ -9,6 +9,7 @@ from twinpod_engine.api.submission import Intake
 from twinpod_engine.cache.layout import CacheLayout
 from twinpod_engine.cache.storage import CacheStorage
 from twinpod_engine.device import defaults
+from twinpod_engine.layers.setup import ModelSetup
 from twinpod_engine.loading.drafters import cache_specs
 from twinpod_engine.loading.pooling import Pooling
 from twinpod_engine.lora.device_adapters import DeviceAdapters
@@ -82,9 +83,9 @@ class RunnerParts:
             self.layout, slab_count, setup.row_count, setup.context_length, setup.device
         )
         if isinstance(model, EncoderDecoder):
-            encoder = EncoderRunner(model, cache, self.tower)
+            encoder = EncoderRunner(model, cache, self.tower, self._config.token_budget)
             main = Runner(Forward(model, sequences, cache), self._pooling, encoder=encoder)
-            return main, [self._stage(main), self._stage(encoder)]
+            return main, [self._stage(main), self._encoder_stage(encoder, model.encoder.setup)]
         drafter, stages = self._build_drafter(cache)
         forward = Forward(
             model, sequences, cache, tower=self.tower, adapters=self._adapters, tap=self._tap
@@ -111,12 +112,18 @@ class RunnerParts:
         runner = Runner(Forward(model, own, cache, first_cache_layer=first_layer), self._pooling)
         return ModelDrafter(runner, own, sequences, budget), [self._stage(runner)]
 
-    def _stage(self, runner: Runner | EncoderRunner) -> Stage:
+    def _stage(self, runner: Runner) -> Stage:
         shapes, model = runner.forward.work_shapes, runner.forward.model
         budget, setup = self._config.token_budget, model.setup
-        if isinstance(runner, Runner) and model.causal:
+        if model.causal:
             sizes = capture_sizes(shapes, runner.most_draws, budget, setup.config.hidden_size)
-        elif isinstance(runner, EncoderRunner) and self.tower:
+        else:
+            sizes = encoder_capture_sizes(shapes, setup.row_count, budget, setup.config.hidden_size)
+        return Stage(runner, prefill_size(shapes, budget, budget), sizes)
+
+    def _encoder_stage(self, runner: EncoderRunner, setup: ModelSetup) -> Stage:
+        shapes, budget = runner.work_shapes, self._config.token_budget
+        if self.tower:
             sizes = clip_capture_sizes(shapes, setup.row_count, budget, setup.context_length)
         else:
             sizes = encoder_capture_sizes(shapes, setup.row_count, budget, setup.config.hidden_size)
