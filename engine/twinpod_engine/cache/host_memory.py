@@ -118,5 +118,5 @@ def _pin(block: Tensor, memory: mmap.mmap) -> None:
 
 
 def _unpin(address: int, memory: mmap.mmap) -> None:
+    """It is given the mapping, which must last until this has returned."""
     torch.cuda.cudart().cudaHostUnregister(address)
-    del memory  # Only now may it be unmapped.
