@@ -18,7 +18,10 @@ from tests.services.fleets import kill_the_busy_engine, serving
 from tests.services.pods import (
     ids_of,
     metrics_of,
+    only_line,
+    run_twinpod,
     text_of,
+    without_modules,
 )
 from tests.sounds import RATE, encoded, sound_file, speech, tone, write_voxtral_tekken
 from tests.tiny_models import SIZES, randomized
@@ -268,3 +271,8 @@ def test_a_whisper_for_english_alone(tmp_path):
         assert [(each.start, each.end, each.text) for each in segments] == reference.segments(file)
         with pytest.raises(openai.BadRequestError, match="only English"):
             pod.openai.audio.translations.create(model="", file=file)
+
+
+def test_whisper_does_not_start_on_a_pod_that_cannot_decode_audio(tmp_path):
+    folder, hidden = download("openai/whisper-tiny"), without_modules(tmp_path, "av")
+    assert "extra [audio]" in only_line(run_twinpod("tokenizer", folder, "--port=0", **hidden))

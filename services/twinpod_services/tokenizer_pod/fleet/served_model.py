@@ -16,8 +16,10 @@ from twinpod_services.tokenizer_pod.fleet.link import Link
 from twinpod_services.tokenizer_pod.media.access import MediaAccessOptions
 from twinpod_services.tokenizer_pod.media.images import ImageCache
 from twinpod_tokenizers.bundle import Bundle
+from twinpod_tokenizers.errors import BundleError
 from twinpod_tokenizers.generation_defaults import DecoderDefaults, GenerationDefaults
 from twinpod_tokenizers.loading import load_tokenizer
+from twinpod_tokenizers.media.confinement import can_decode
 from twinpod_tokenizers.named_prompts import NamedPrompts
 from twinpod_tokenizers.replies.choosing import choose_reasoning, choose_tool_parser
 from twinpod_tokenizers.replies.options import ToolParserOptions
@@ -78,6 +80,9 @@ class ServedModel:
         tokenizer = load_tokenizer(bundle)
         _ = tokenizer.vocabulary.text_bytes  # Computed now, or the first reply would wait for it.
         defaults = GenerationDefaults.from_bundle(bundle, tokenizer.vocabulary)
+        whisper = whisper_format(bundle, tokenizer)
+        if whisper and not can_decode():
+            raise BundleError(f"{name} hears only audio: install Twinpod with its extra [audio]")
         return cls(
             name=name,
             failover_seconds=failover_seconds,
@@ -91,7 +96,7 @@ class ServedModel:
             eos_ids=defaults.eos_ids,
             default_sampling=default_sampling(bundle, defaults),
             decoder=defaults.decoder,
-            whisper=whisper_format(bundle, tokenizer),
+            whisper=whisper,
             prompts=NamedPrompts.from_bundle(bundle),
             auto_truncates=auto_truncates,
         )
