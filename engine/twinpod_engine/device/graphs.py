@@ -1,6 +1,8 @@
 """Captures CUDA graphs, and replays them."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +26,7 @@ def capture(launches: Sequence[Callable[[], Tensor]], subject: str) -> list[Grap
     graphs = []
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), _collector_paused():
         for launch in tqdm(launches[::-1], desc=f"Capturing {subject}", disable=None):
             launch()  # Kernels load on first use, which no graph may do.
             recording = torch.cuda.CUDAGraph()
@@ -35,3 +37,15 @@ def capture(launches: Sequence[Callable[[], Tensor]], subject: str) -> list[Grap
                 recording.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
     return graphs[::-1]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing a graph, such as an earlier engine's, would break the capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
