@@ -131,7 +131,10 @@ class MaskFiller:
         return self._run(_MaskJobs(jobs))
 
     def _run(self, step: "_MaskJobs") -> set[str]:
-        workers = [self._threads.submit(step.work) for _ in range(min(_WORKERS, len(step.waiting)))]
+        # Each thread costs the step about two usual masks, since they pass the GIL around. The sum
+        # of that and of a thread's share of the masks is least at this count.
+        count = min(math.ceil(math.sqrt(len(step.waiting) / 2)), _WORKERS)
+        workers = [self._threads.submit(step.work) for _ in range(count)]
         while True:
             ended, running = wait(workers, _POLL_SECONDS)
             for worker in ended:
