@@ -1,17 +1,38 @@
 # Prefill and decode on a GPU each. See docs/disaggregation.md.
 # docker compose -f docker-compose.yml -f deploy/disaggregated.yml up
+
+# Pages move through CUDA IPC only if the engines see both GPUs, and share these namespaces.
+x-neighbour: &neighbour
+  pid: service:namespaces
+  ipc: service:namespaces
+  deploy:
+    resources:
+      reservations:
+        devices: !override
+          - {driver: nvidia, device_ids: ["0", "1"], capabilities: [gpu]}
+
 services:
+  # A PID namespace ends with its first process, so neither engine may be that.
+  namespaces:
+    image: busybox:1.37
+    command: [sleep, infinity]
+    init: true
+    user: "1000"
+    ipc: shareable
+    shm_size: 8gb
+    network_mode: none
+    restart: unless-stopped
+
   engine:
+    <<: *neighbour
     command: [engine, --host=0.0.0.0, --port=50052, --enable-kv-transfer, --role=decode]
+    environment: {CUDA_VISIBLE_DEVICES: "0,1"} # An engine runs on the first.
 
   prefill:
+    <<: *neighbour
     extends: {file: docker-compose.yml, service: engine}
     command: [engine, --host=0.0.0.0, --port=50052, --enable-kv-transfer, --role=prefill]
-    deploy:
-      resources:
-        reservations:
-          devices: !override
-            - {driver: nvidia, device_ids: ["1"], capabilities: [gpu]}
+    environment: {CUDA_VISIBLE_DEVICES: "1,0"}
 
   tokenizer:
     command:

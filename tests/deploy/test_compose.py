@@ -110,14 +110,29 @@ def test_pods_listen_for_each_other_but_only_loopback_is_published():
     assert list(map(with_defaults, published)) == ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
 
 
-@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
-@pytest.mark.parametrize(("overlay", "has_gpu"), [([], True), (["-f", "deploy/no-gpu.yml"], False)])
-def test_compose_accepts_the_files(overlay, has_gpu):
+def services_with(*overlay):
+    if not shutil.which("docker-compose"):
+        pytest.skip("needs docker-compose")
     command = ["docker-compose", "-f", "docker-compose.yml", *overlay, "config", "--format=json"]
     variables = os.environ | {"MODEL": "acme/model"}
     output = subprocess.check_output(command, cwd=ROOT, env=variables, timeout=DEADLINE_SECONDS)
+    return json.loads(output)["services"]
 
-    engine = json.loads(output)["services"]["engine"]
+
+@pytest.mark.parametrize(("overlay", "has_gpu"), [([], True), (["-f", "deploy/no-gpu.yml"], False)])
+def test_compose_accepts_the_files(overlay, has_gpu):
+    engine = services_with(*overlay)["engine"]
     assert engine["environment"]["TWINPOD_MODEL"] == "acme/model"
     assert ("nvidia" in json.dumps(engine)) is has_gpu
     assert engine["environment"]["TWINPOD_DEVICE"] == ("cuda" if has_gpu else "cpu")
+
+
+def test_the_split_has_what_cuda_ipc_needs_and_a_gpu_for_each_engine():
+    services = services_with("-f", "deploy/disaggregated.yml")
+    engines = services["engine"], services["prefill"]
+    for engine in engines:
+        [gpus] = engine["deploy"]["resources"]["reservations"]["devices"]
+        assert gpus["device_ids"] == ["0", "1"]
+        assert engine["pid"] == engine["ipc"] == "service:namespaces"
+    visible = [engine["environment"]["CUDA_VISIBLE_DEVICES"] for engine in engines]
+    assert visible == ["0,1", "1,0"]

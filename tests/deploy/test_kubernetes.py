@@ -66,12 +66,13 @@ def kubectl(tmp_path):
         api.process.kill()
 
 
-def test_the_api_server_takes_the_manifests_under_its_strictest_policy(kubectl):
+@pytest.mark.parametrize("folder", ["kubernetes", "kubernetes-disaggregated"])
+def test_the_api_server_takes_the_manifests_under_its_strictest_policy(kubectl, folder):
     kubectl("create", "namespace", "strict").check_returncode()
     policy = "pod-security.kubernetes.io/warn=restricted"
     kubectl("label", "namespace", "strict", policy).check_returncode()
     flags = ["--namespace=strict", "--validate=strict", "--warnings-as-errors", "--output=json"]
-    result = kubectl("apply", "-k", MANIFESTS, *flags)
+    result = kubectl("apply", "-k", MANIFESTS.with_name(folder), *flags)
     assert result.returncode == 0, result.stderr
     kinds = {each["kind"] for each in json.loads(result.stdout)["items"]}
     assert {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget"} <= kinds
