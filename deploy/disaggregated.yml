@@ -1,16 +1,6 @@
 # Prefill and decode on a GPU each. See docs/disaggregation.md.
 # docker compose -f docker-compose.yml -f deploy/disaggregated.yml up
-
-# Pages move through CUDA IPC only if the engines see both GPUs, and share these namespaces.
-x-neighbour: &neighbour
-  pid: service:namespaces
-  ipc: service:namespaces
-  deploy:
-    resources:
-      reservations:
-        devices: !override
-          - {driver: nvidia, device_ids: ["0", "1"], capabilities: [gpu]}
-
+# Pages move through CUDA IPC only if the engines see both GPUs, and share two namespaces.
 services:
   # A PID namespace ends with its first process, so neither engine may be that.
   namespaces:
@@ -24,15 +14,27 @@ services:
     restart: unless-stopped
 
   engine:
-    <<: *neighbour
     command: [engine, --host=0.0.0.0, --port=50052, --enable-kv-transfer, --role=decode]
     environment: {CUDA_VISIBLE_DEVICES: "0,1"} # An engine runs on the first.
+    pid: service:namespaces
+    ipc: service:namespaces
+    deploy:
+      resources:
+        reservations:
+          devices: !override
+            - {driver: nvidia, device_ids: ["0", "1"], capabilities: [gpu]}
 
   prefill:
-    <<: *neighbour
     extends: {file: docker-compose.yml, service: engine}
     command: [engine, --host=0.0.0.0, --port=50052, --enable-kv-transfer, --role=prefill]
     environment: {CUDA_VISIBLE_DEVICES: "1,0"}
+    pid: service:namespaces
+    ipc: service:namespaces
+    deploy:
+      resources:
+        reservations:
+          devices: !override
+            - {driver: nvidia, device_ids: ["0", "1"], capabilities: [gpu]}
 
   tokenizer:
     command:

@@ -1,6 +1,6 @@
 # kubectl apply -k deploy/kubernetes-disaggregated. See docs/disaggregation.md.
 # The engines of ../kubernetes decode. Their Service, policy and budget cover the prefill engines too.
-# Add your cluster's RDMA device to both kinds of engine. Over TCP, pages come too slowly to help.
+# Add your cluster's RDMA device, and IPC_LOCK, to both kinds of engine. TCP is too slow for pages.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../kubernetes, prefill.yaml]
