@@ -1,8 +1,9 @@
 # Prefill and decode on a GPU each. See docs/disaggregation.md.
 # docker compose -f docker-compose.yml -f deploy/disaggregated.yml up
-# Pages move through CUDA IPC only if the engines see both GPUs, and share two namespaces.
+# Pages move through CUDA IPC only if the engines see both GPUs, and share their PID and IPC
+# namespaces.
 services:
-  # A PID namespace ends with its first process, so neither engine may be that.
+  # Holds the namespaces. If an engine held them, its exit would kill the other.
   namespaces:
     image: busybox:1.37
     command: [sleep, infinity]
@@ -15,7 +16,7 @@ services:
 
   engine:
     command: [engine, --host=0.0.0.0, --port=50052, --enable-kv-transfer, --role=decode]
-    environment: {CUDA_VISIBLE_DEVICES: "0,1"} # An engine runs on the first.
+    environment: {CUDA_VISIBLE_DEVICES: "0,1"} # An engine runs on the first GPU listed.
     pid: service:namespaces
     ipc: service:namespaces
     deploy:

@@ -118,5 +118,5 @@ def _pin(block: Tensor, memory: mmap.mmap) -> None:
 
 
 def _unpin(address: int, memory: mmap.mmap) -> None:
-    """It is given the mapping, which must last until this has returned."""
+    """`memory` is passed only to keep it mapped until CUDA has unpinned it."""
     torch.cuda.cudart().cudaHostUnregister(address)

@@ -41,7 +41,7 @@ def capture(launches: Sequence[Callable[[], Tensor]], subject: str) -> list[Grap
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Freeing a graph, such as an earlier engine's, would break the capture that is under way."""
+    """A collection could free an earlier engine's graphs, which CUDA forbids during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -131,8 +131,8 @@ class MaskFiller:
         return self._run(_MaskJobs(jobs))
 
     def _run(self, step: "_MaskJobs") -> set[str]:
-        # Each thread costs the step about two usual masks, since they pass the GIL around. The sum
-        # of that and of a thread's share of the masks is least at this count.
+        # Passing the GIL around costs about two usual masks for each thread. So n masks on t
+        # threads take n / t + 2t, which is least at t = sqrt(n / 2).
         count = min(math.ceil(math.sqrt(len(step.waiting) / 2)), _WORKERS)
         workers = [self._threads.submit(step.work) for _ in range(count)]
         while True:
